@@ -1,0 +1,125 @@
+"""The adapter file, format 1. See docs/file-format.md."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+from uuid import uuid4
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+
+from ..errors import SBAError
+from .layer import TENSOR_NAMES
+from .stacked import UNetAdapter
+
+FORMAT = "1"
+_OF_THE_FILE = ("sba_format", "workflow", "prompt")  # not carried into the next file
+_LORA_MARKS = ("lora", "hada_", "lokr_")
+_FLOATS = ("F64", "F32", "F16", "BF16")
+
+
+def save_adapter(
+    adapter: UNetAdapter, path: str | os.PathLike[str], metadata: Mapping[str, str] | None = None
+) -> None:
+    """Write the adapter and its metadata, updated by `metadata`. The write is all or nothing."""
+    path = Path(path)
+    if not adapter.is_finite():
+        raise SBAError(f"{path.name} was not written: the adapter holds NaN or infinite values.")
+    tensors = {
+        f"{layer}.sba.{name}": tensor.to("cpu", torch.float32)
+        for layer, named in adapter.layer_tensors().items()
+        for name, tensor in named.items()
+    }
+    data = save(tensors, {**adapter.metadata, **(metadata or {}), "sba_format": FORMAT})
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{uuid4().hex}.partial")
+    try:
+        with partial.open("xb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def load_adapter(path: str | os.PathLike[str]) -> UNetAdapter:
+    """Read an adapter onto the CPU. The header is checked before any tensor is read."""
+    path = Path(path)
+    if not path.is_file():
+        raise SBAError(f"There is no adapter file at {path}.")
+    try:
+        with safe_open(path, framework="pt") as file:
+            metadata, keys = file.metadata() or {}, file.keys()
+            _check_kind(metadata, keys)
+            layers = _checked_layers({key: file.get_slice(key) for key in keys})
+            adapter = UNetAdapter(
+                {x: {n: file.get_tensor(f"{x}.sba.{n}") for n in TENSOR_NAMES} for x in layers},
+                {key: text for key, text in metadata.items() if key not in _OF_THE_FILE},
+            )
+        if not adapter.is_finite():
+            raise SBAError("is damaged: it holds NaN or infinite values.")
+    except SafetensorError as error:
+        raise SBAError(
+            f"{path.name} is cut off, or is not a safetensors file. Download or copy it again. "
+            f"({error})"
+        ) from error
+    except SBAError as error:
+        raise SBAError(f"{path.name} {error}") from None
+    return adapter
+
+
+def _check_kind(metadata: Mapping[str, str], keys: Iterable[str]) -> None:
+    version = metadata.get("sba_format")
+    if version == FORMAT:
+        return
+    if version is not None:
+        raise SBAError(
+            f"is in SBA format {version[:20]!r}, and this version reads format {FORMAT}. "
+            "Update ComfyUI-SBA."
+        )
+    if any(".sba." in key for key in keys):
+        raise SBAError("has lost its sba_format metadata. Get the file as its trainer wrote it.")
+    if any(mark in key for key in keys for mark in _LORA_MARKS):
+        raise SBAError("is a LoRA, not an SBA. Put it in models/loras and use the Load LoRA node.")
+    if any(key.startswith("model.diffusion_model.") for key in keys):
+        raise SBAError("is a checkpoint, not an SBA. Put it in models/checkpoints.")
+    raise SBAError("is not an SBA: it has no sba_format metadata.")
+
+
+def _checked_layers(header: Mapping[str, Any]) -> list[str]:
+    """The file's layer names, once every tensor's name, type and shape is known to be right."""
+    shapes: dict[str, dict[str, list[int]]] = defaultdict(dict)
+    for key, entry in header.items():
+        layer, _, name = key.rpartition(".sba.")
+        if not layer or name not in TENSOR_NAMES:
+            raise SBAError(f"holds a tensor that format {FORMAT} does not have: {key}.")
+        if entry.get_dtype() not in _FLOATS:
+            raise SBAError(f"stores {key} as {entry.get_dtype()}, not as 16-bit or wider floats.")
+        shapes[layer][name] = entry.get_shape()
+    if not shapes:
+        raise SBAError("holds no layers.")
+
+    sizes: dict[str, int] = {}
+    for layer, found in shapes.items():
+        axes = {
+            "lora_A": ("rank", f"{layer} in"),
+            "lora_B": (f"{layer} out", "rank"),
+            "basis_bank": ("bases", "rank", "rank"),
+            "gate.weight": ("bases", "gate input"),
+            "gate.bias": ("bases",),
+        }
+        for name, labels in axes.items():
+            if name not in found:
+                raise SBAError(f"is incomplete: {layer}.sba.{name} is missing.")
+            shape = found[name]
+            expected = [sizes.setdefault(a, size) for a, size in zip(labels, shape, strict=False)]
+            if len(shape) != len(labels) or shape != expected or 0 in shape:
+                raise SBAError(
+                    f"is inconsistent: {layer}.sba.{name} has the shape {shape}. All layers must "
+                    "share one rank, one number of bases and one gate width."
+                )
+    return list(shapes)

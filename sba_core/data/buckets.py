@@ -1,0 +1,52 @@
+"""The size that a picture trains at, and the part of it that is kept."""
+
+import math
+from dataclasses import dataclass
+
+from PIL import Image, ImageOps
+
+STEP = 64
+_MAX_ASPECT = 4
+
+Size = tuple[int, int]  # width, height
+
+
+def choose_bucket(original: Size, resolution: int) -> Size:
+    """Of the largest sizes in multiples of 64 that fit the area, the one that crops least."""
+    width, height = original
+    cells = min(resolution**2, width * height) // STEP**2
+    side = math.isqrt(cells)
+    tall = [(side, side)] + [(w, min(cells // w, _MAX_ASPECT * w)) for w in range(1, side + 1)]
+    large = [(w, h) for w, h in tall if w == side or (w + 1) * (h + 1) > cells]
+    w, h = min(
+        large + [(h, w) for w, h in large],
+        key=lambda size: (abs(math.log(size[0] * height / (size[1] * width))), -math.prod(size)),
+    )
+    return w * STEP, h * STEP
+
+
+@dataclass(frozen=True)
+class Framing:
+    """A picture scaled to cover its bucket, then cropped around its centre."""
+
+    original: Size
+    bucket: Size
+
+    @property
+    def scale(self) -> float:
+        return max(self.bucket[0] / self.original[0], self.bucket[1] / self.original[1])
+
+    @property
+    def size_conditioning(self) -> tuple[int, ...]:
+        """SDXL's six numbers: original height and width, crop top and left, target size."""
+        (width, height), (w, h) = self.original, self.bucket
+        top, left = round((height * self.scale - h) / 2), round((width * self.scale - w) / 2)
+        return height, width, top, left, h, w
+
+    def apply(self, image: Image.Image) -> Image.Image:
+        return ImageOps.fit(image, self.bucket, Image.Resampling.LANCZOS)
+
+    def preview(self, image: Image.Image, longest: int) -> Image.Image:
+        """The same crop, small."""
+        w, h = (side * longest // max(self.bucket) for side in self.bucket)
+        return ImageOps.fit(image, (w, h), Image.Resampling.BOX)

@@ -1,0 +1,99 @@
+"""The training backbone over a diffusers pipeline."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..errors import SBAError
+from ..settings import DTYPES, ModelSettings
+from ..training.backbone import Text
+from ..training.objective import NoiseSchedule
+from .api import view_of
+from .layout import check_sdxl_folder, weights_variant
+
+_CHUNK = 75
+
+
+def _dtype_for(settings: ModelSettings, device: torch.device) -> torch.dtype:
+    name = settings.dtype
+    if name == "auto" and device.type == "cuda":
+        name = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+    elif name == "auto":
+        name = "fp32" if device.type == "cpu" else "fp16"
+    return getattr(torch, DTYPES[name])  # type: ignore[no-any-return]
+
+
+class DiffusersBackbone:
+    """Takes the pipeline's parts for one run, and lets go of the encoders when it starts."""
+
+    def __init__(self, pipeline: Any, device: torch.device, name: str = "") -> None:
+        self._unet = pipeline.unet.requires_grad_(False)
+        self.name, self.unet = name, view_of(self._unet)
+        self.device, self.dtype = device, self._unet.dtype
+        scheduler = pipeline.scheduler
+        kind = scheduler.config.get("prediction_type")
+        alphas = getattr(scheduler, "alphas_cumprod", None)
+        self.schedule = NoiseSchedule.checked(kind, alphas, self._unet.config.in_channels)
+        self._vae = pipeline.vae.float()  # SDXL's VAE overflows in fp16
+        self._encoders = [pipeline.text_encoder, pipeline.text_encoder_2]
+        self._tokenizer = pipeline.tokenizer
+        self._pads = [pipeline.tokenizer.pad_token_id, pipeline.tokenizer_2.pad_token_id]
+
+    @classmethod
+    def load(cls, folder: Path, settings: ModelSettings) -> "DiffusersBackbone":
+        check_sdxl_folder(folder)
+        try:
+            from diffusers import StableDiffusionXLPipeline
+        except ModuleNotFoundError as error:
+            raise SBAError(
+                f'{error.name} is missing. In the project\'s folder, run: pip install ".[diffusers]"'
+            ) from error
+        device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+        pipeline = StableDiffusionXLPipeline.from_pretrained(
+            folder,
+            torch_dtype={"unet": _dtype_for(settings, device), "default": torch.float32},
+            variant=weights_variant(folder / "unet"),
+            use_safetensors=True,
+        )
+        return cls(pipeline, device, folder.resolve().name)
+
+    def encode_image(self, pixels: Tensor) -> Tensor:
+        image = pixels.to(self.device).permute(2, 0, 1)[None] * 2 - 1
+        latent: Tensor = self._vae.to(self.device).encode(image).latent_dist.mode()[0]
+        return latent * float(self._vae.config.scaling_factor)
+
+    def encode_text(self, caption: str) -> Text:
+        self._vae.cpu()
+        # One tokenizer for both encoders, as in ComfyUI: the second would read "!" as padding.
+        first, *words, last = self._tokenizer(caption, verbose=False).input_ids
+        chunks = [words[at : at + _CHUNK] for at in range(0, len(words) or 1, _CHUNK)]
+        outputs = []
+        for encoder, pad in zip(self._encoders, self._pads, strict=True):
+            ids = [[first, *chunk, last] + [pad] * (_CHUNK - len(chunk)) for chunk in chunks]
+            tokens = torch.tensor(ids, device=self.device)
+            outputs.append(encoder.to(self.device)(tokens, output_hidden_states=True))
+        context = torch.cat([output.hidden_states[-2] for output in outputs], -1)
+        return Text(context.flatten(0, 1), outputs[1].text_embeds[0])
+
+    @contextmanager
+    def denoising(self) -> Iterator[None]:
+        del self._vae, self._encoders
+        gc.collect()
+        self._unet.to(self.device)
+        yield
+
+    def embed_time(self, timesteps: Tensor) -> Tensor:
+        t_emb: Tensor = self.unet.time_mlp(self._unet.time_proj(timesteps).to(self.dtype))
+        return t_emb
+
+    def predict(
+        self, noisy: Tensor, timesteps: Tensor, context: Tensor, pooled: Tensor, sizes: Tensor
+    ) -> Tensor:
+        added = {"text_embeds": pooled, "time_ids": sizes}
+        prediction: Tensor = self._unet(noisy, timesteps, context, added_cond_kwargs=added).sample
+        return prediction

@@ -1,0 +1,35 @@
+"""The files of a diffusers folder. Needs no diffusers, so ComfyUI's loader uses it too."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from ..errors import SBAError
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise SBAError(f"Cannot read {path}. Download the model again. ({error})") from error
+
+
+def check_sdxl_folder(folder: Path) -> None:
+    if not (folder / "model_index.json").is_file():
+        raise SBAError(f"{folder} is not a diffusers model folder: it has no model_index.json.")
+    kind = read_config(folder / "model_index.json").get("_class_name")
+    if kind != "StableDiffusionXLPipeline":
+        raise SBAError(f"{folder.name} is not an SDXL base model: it holds a {kind}.")
+
+
+def weight_files(part: Path) -> list[Path]:
+    """A part's safetensors files: the plain ones, else those of the fp16 variant."""
+    files = sorted(part.glob("*.safetensors"))
+    found = [f for f in files if "." not in f.stem] or [f for f in files if ".fp16" in f.stem]
+    if not found:
+        raise SBAError(f"{part} holds no .safetensors weights. Download the model again.")
+    return found
+
+
+def weights_variant(part: Path) -> str | None:
+    return "fp16" if ".fp16" in weight_files(part)[0].stem else None

@@ -1,0 +1,1 @@
+"""Adalite, the choice of optimizer and the learning-rate schedule."""

@@ -1,0 +1,30 @@
+"""The optimizer and the learning-rate schedule that an adapter trains with."""
+
+from collections.abc import Sequence
+
+import torch
+
+from ..adapter.stacked import UNetAdapter
+from ..settings import TrainSettings
+from .adalite import ADAPTER_PRESET, Adalite
+
+
+def make_optimizer(
+    adapters: Sequence[UNetAdapter], settings: TrainSettings, fused: bool = False
+) -> torch.optim.Optimizer:
+    """Two parameter groups: the projections and banks at `lr`, then the gates at `lr_gate`."""
+    gates = [p for a in adapters for p in (a.gate_weight, a.gate_bias)]
+    rest = [p for a in adapters for p in (*a.lora_A, *a.lora_B, a.basis_bank)]
+    groups = [{"params": rest}, {"params": gates, "lr": settings.lr_gate}]
+    if settings.optimizer == "adamw":
+        return torch.optim.AdamW(groups, settings.lr)
+    preset = ADAPTER_PRESET if settings.optimizer == "adalite" else {}
+    return Adalite(groups, settings.lr, fused=fused, **preset)
+
+
+def rate_factor(done: int, settings: TrainSettings) -> float:
+    """What multiplies both rates after `done` steps: a linear rise, then a fall toward zero."""
+    rising = round(settings.warmup * settings.steps)
+    if done < rising:
+        return (done + 1) / rising
+    return (settings.steps - done) / (settings.steps - rising)

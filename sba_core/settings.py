@@ -1,0 +1,141 @@
+"""Every setting's name, default, range and help, for the nodes and the command alike."""
+
+from dataclasses import dataclass, field, fields
+from typing import Any, TypeVar
+
+from .errors import SBAError
+
+T = TypeVar("T")
+
+DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}  # torch's name for each
+MAX_SEED = 2**53 - 1  # the largest whole number that a browser holds exactly
+
+
+@dataclass(frozen=True)
+class Setting:
+    name: str
+    default: Any
+    help: str
+    between: tuple[float, float] | None = None
+    step: float | None = None
+    choices: tuple[str, ...] = ()
+    advanced: bool = False
+
+
+def _setting(default: T, help: str, **rules: Any) -> T:
+    return field(default=default, metadata={"help": help, **rules})
+
+
+@dataclass(frozen=True)
+class Settings:
+    """A group of settings that checks itself: a linked node input skips ComfyUI's checks."""
+
+    @classmethod
+    def describe(cls) -> list[Setting]:
+        return [Setting(f.name, f.default, **f.metadata) for f in fields(cls)]
+
+    @classmethod
+    def picked_from(cls: type[T], values: dict[str, Any]) -> T:
+        """Build the group from a dictionary that may hold other things too."""
+        return cls(**{name: value for name, value in values.items() if name in cls.__annotations__})
+
+    def __post_init__(self) -> None:
+        for setting in self.describe():
+            name, value = setting.name, getattr(self, setting.name)
+            if setting.choices and value not in setting.choices:
+                raise SBAError(
+                    f"{name} must be one of {', '.join(setting.choices)}, not {value!r}."
+                )
+            if setting.between and not setting.between[0] <= value <= setting.between[1]:
+                low, high = setting.between
+                raise SBAError(f"{name} must be between {low} and {high}, not {value}.")
+
+
+@dataclass(frozen=True)
+class ModelSettings(Settings):
+    dtype: str = _setting(
+        "auto",
+        "The UNet's number format. auto takes bf16 where the card has it, else fp16; fp32 on a CPU.",
+        choices=("auto", *DTYPES),
+        advanced=True,
+    )
+
+
+@dataclass(frozen=True)
+class AdapterSettings(Settings):
+    rank: int = _setting(16, "The adapter's capacity. The file grows with it.", between=(1, 512))
+    num_bases: int = _setting(
+        4, "How many matrices the timestep and the prompt choose between.", between=(1, 64)
+    )
+    inject_into_ffn: bool = _setting(False, "Also adapt the feed-forward layers.")
+    inject_into_resnet: bool = _setting(False, "Also adapt the ResNet blocks' time projections.")
+
+
+@dataclass(frozen=True)
+class DatasetSettings(Settings):
+    trigger: str = _setting(
+        "", "A word put at the start of every caption, to use in prompts later."
+    )
+    resolution: int = _setting(
+        1024,
+        "Larger pictures shrink to the area of a square this wide. Smaller ones keep their size.",
+        between=(64, 4096),
+        step=64,
+    )
+
+
+@dataclass(frozen=True)
+class TrainSettings(Settings):
+    steps: int = _setting(1000, "How many times the adapter is updated.", between=(1, 1_000_000))
+    lr: float = _setting(
+        5e-4,
+        "The learning rate. Lower it if pictures burn; raise it if nothing is learned.",
+        between=(0.0, 1.0),
+        step=1e-6,
+    )
+    batch_size: int = _setting(
+        1, "Pictures trained at once. More needs more memory.", between=(1, 256)
+    )
+    seed: int = _setting(
+        0, "Decides the new adapter, the pictures' order and the noise.", between=(0, MAX_SEED)
+    )
+    lr_gate: float = _setting(
+        5e-4,
+        "The learning rate of the gates, which read the timestep and the prompt.",
+        between=(0.0, 1.0),
+        step=1e-6,
+        advanced=True,
+    )
+    optimizer: str = _setting(
+        "adalite",
+        "adalite is Adalite set up for adapters. adalite_published is the article's own, which "
+        "starts slowly on a new adapter.",
+        choices=("adalite", "adalite_published", "adamw"),
+        advanced=True,
+    )
+    accumulation: int = _setting(
+        1,
+        "Batches per update: the effect of a larger batch without its memory.",
+        between=(1, 256),
+        advanced=True,
+    )
+    warmup: float = _setting(
+        0.05,
+        "The share of the steps over which the rates rise. They then fall in a line to zero.",
+        between=(0.0, 1.0),
+        step=0.01,
+        advanced=True,
+    )
+    caption_dropout: float = _setting(
+        0.1,
+        "How often a picture trains with no caption, so that the gates know an empty prompt.",
+        between=(0.0, 1.0),
+        step=0.01,
+        advanced=True,
+    )
+    checkpointing: str = _setting(
+        "on",
+        "Recompute activations instead of keeping them. off is faster and needs far more memory.",
+        choices=("on", "off"),
+        advanced=True,
+    )

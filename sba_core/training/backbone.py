@@ -1,0 +1,42 @@
+"""What the training loop needs from a host."""
+
+from contextlib import AbstractContextManager
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from ..adapter.unet import UNetView
+from .objective import NoiseSchedule
+
+
+class Text(NamedTuple):
+    context: Tensor  # [77 * chunks, width]
+    pooled: Tensor  # [c_dim]
+
+
+class Backbone(Protocol):
+    """A model in three phases: encode the pictures, encode the captions, then `denoising()`."""
+
+    name: str  # for the adapter's metadata; empty when unknown
+    unet: UNetView
+    schedule: NoiseSchedule
+    device: torch.device
+    dtype: torch.dtype  # of the UNet's activations
+
+    def encode_image(self, pixels: Tensor) -> Tensor:
+        """[h, w, 3] in [0, 1] -> the scaled latent [4, h / 8, w / 8], computed in fp32."""
+
+    def encode_text(self, caption: str) -> Text:
+        """The caption as literal text, in chunks of 75 tokens."""
+
+    def denoising(self) -> AbstractContextManager[None]:
+        """Unload the encoders and ready the frozen UNet for backward. `unet` may be replaced."""
+
+    def embed_time(self, timesteps: Tensor) -> Tensor:
+        """[b] -> t_emb [b, t_dim]."""
+
+    def predict(
+        self, noisy: Tensor, timesteps: Tensor, context: Tensor, pooled: Tensor, sizes: Tensor
+    ) -> Tensor:
+        """One UNet call, on tensors that are already on `device`. `sizes` is [b, 6]."""
