@@ -1,0 +1,15 @@
+"""The nodes. `host` holds the rest of the code that knows ComfyUI."""
+
+from comfy_api.latest import ComfyExtension, io
+
+from .adapters import SBAApply, SBAInject, SBALoader, SBASave
+from .host.folders import register_adapter_folders
+from .training import SBADataset, SBALoadSDXL, SBATrain
+
+
+class SBAExtension(ComfyExtension):
+    async def on_load(self) -> None:
+        register_adapter_folders()
+
+    async def get_node_list(self) -> list[type[io.ComfyNode]]:
+        return [SBALoadSDXL, SBADataset, SBATrain, SBALoader, SBAInject, SBAApply, SBASave]

@@ -1,0 +1,1 @@
+"""ComfyUI as a host: its folders, its models and its progress bar."""

@@ -1,0 +1,100 @@
+"""The training backbone over ComfyUI's MODEL, CLIP and VAE."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import comfy.model_sampling as sampling
+import torch
+from comfy.ldm.modules.attention import attention_pytorch
+from comfy.ldm.modules.diffusionmodules.util import timestep_embedding
+from comfy.sdxl_clip import SDXLClipModel
+from torch import Tensor
+
+from ...sba_core.adapter.attachment import Attachment
+from ...sba_core.errors import SBAError
+from ...sba_core.training.backbone import Text
+from ...sba_core.training.objective import NoiseSchedule
+from .loading import name_of
+from .sampling import adapters_on
+from .trainable import check_differentiable, trainable
+from .unet import view_of_model
+
+
+def _schedule_of(model: Any) -> NoiseSchedule:
+    ours = model.get_model_object("model_sampling")
+    rules = {sampling.EPS: "epsilon", sampling.V_PREDICTION: "v_prediction"}
+    # By method, not by class: LCM, EDM and the others all derive from EPS.
+    used = type(ours).calculate_denoised
+    prediction = next((name for c, name in rules.items() if c.calculate_denoised is used), "")
+    discrete = type(ours).timestep is sampling.ModelSamplingDiscrete.timestep
+    alphas = 1 / (1 + ours.sigmas.double().square()) if discrete else None
+    return NoiseSchedule.checked(prediction, alphas, model.model.diffusion_model.in_channels)
+
+
+def _computing_in_fp32(vae: Any) -> Any:
+    """The same weights, cast as they are used. SDXL's VAE overflows in fp16 and drifts in bf16."""
+    vae.throw_exception_if_invalid()
+    if (vae.latent_channels, vae.downscale_ratio) != (4, 8):
+        raise SBAError("This VAE is not SDXL's. Use the model's own VAE.")
+    if vae.vae_dtype == torch.float32:
+        return vae
+    precise = copy.copy(vae)
+    precise.vae_dtype, precise.patcher = torch.float32, vae.patcher.clone()
+    precise.patcher.set_model_compute_dtype(torch.float32)
+    return precise
+
+
+def _differentiable_attention(_: Any, *args: Any, **kwargs: Any) -> Any:
+    """Sage, flash and ComfyUI's chunked attention have no backward."""
+    return attention_pytorch(*args, **kwargs)
+
+
+class ComfyBackbone:
+    """Trains on the model's weights, LoRAs and SBAs. Patches that steer sampling are left out."""
+
+    def __init__(self, model: Any, clip: Any, vae: Any) -> None:
+        self.name, self.unet = name_of(model), view_of_model(model)
+        self.schedule = _schedule_of(model)
+        self.device, self.dtype = model.load_device, model.model.get_dtype_inference()
+        check_differentiable(model)
+        if not isinstance(getattr(clip, "cond_stage_model", None), SDXLClipModel):
+            raise SBAError("The CLIP is missing or is not SDXL's pair of text encoders.")
+        self._model, self._clip, self._vae = model, clip, _computing_in_fp32(vae)
+
+    @torch.inference_mode()
+    def encode_image(self, pixels: Tensor) -> Tensor:
+        latent: Tensor = self._model.model.process_latent_in(self._vae.encode(pixels[None]).float())
+        return latent[0]
+
+    @torch.inference_mode()
+    def encode_text(self, caption: str) -> Text:
+        # The space changes no token, and keeps ComfyUI from looking for a file.
+        literal = caption.replace("embedding:", "embedding :")
+        tokens = self._clip.tokenize(literal, disable_weights=True)
+        context, pooled = self._clip.encode_from_tokens(tokens, return_pooled=True)
+        return Text(context[0], pooled[0])
+
+    @contextmanager
+    def denoising(self) -> Iterator[None]:
+        with trainable(self._model) as model, ExitStack() as earlier:
+            self.unet = view_of_model(model)
+            for wrapper in adapters_on(model):  # a direct call of the UNet skips its wrappers
+                frozen = wrapper.adapter.copy().requires_grad_(False).to(self.device)
+                earlier.enter_context(Attachment(frozen, self.unet, wrapper.strength))
+            yield
+
+    def embed_time(self, timesteps: Tensor) -> Tensor:
+        sinusoids = timestep_embedding(timesteps, self.unet.module.model_channels)
+        t_emb: Tensor = self.unet.time_mlp(sinusoids.to(self.dtype))
+        return t_emb
+
+    def predict(
+        self, noisy: Tensor, timesteps: Tensor, context: Tensor, pooled: Tensor, sizes: Tensor
+    ) -> Tensor:
+        embedded = self._model.model.embedder(sizes.flatten()).view(len(sizes), -1)
+        y = torch.cat([pooled, embedded.to(pooled)], 1)
+        options = {"optimized_attention_override": _differentiable_attention}
+        prediction: Tensor = self.unet.module(noisy, timesteps, context, y, None, options)
+        return prediction

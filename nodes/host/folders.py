@@ -1,0 +1,121 @@
+"""Where adapters, models and datasets live. Names come from workflows, which are untrusted."""
+
+import os
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+import folder_paths
+
+from ...sba_core.data.folder import is_listed
+from ...sba_core.errors import SBAError
+
+_DEMO = Path(__file__).parents[2] / "demo"
+_DEMO_MODEL, _DEMO_DATASET = "demo/mini_sdxl", "demo/dataset"
+
+
+def _output() -> Path:
+    return Path(folder_paths.get_output_directory(), "sba")
+
+
+def register_adapter_folders() -> None:
+    models = Path(folder_paths.models_dir, "sba")
+    folder_paths.add_model_folder_path("sba", str(models))
+    folder_paths.add_model_folder_path("sba", str(_output()))
+    if os.access(models.parent, os.W_OK):
+        models.mkdir(exist_ok=True)
+
+
+def adapter_names() -> list[str]:
+    names = folder_paths.get_filename_list("sba")
+    return [name.replace(os.sep, "/") for name in names if name.lower().endswith(".safetensors")]
+
+
+def find_adapter(name: str) -> Path | None:
+    name = name.replace("\\", "/")
+    found = name in adapter_names() and folder_paths.get_full_path("sba", name)
+    return Path(found) if found else None
+
+
+def missing_adapter(name: str) -> str:
+    return f"There is no adapter named {name}. Put the file in ComfyUI's models/sba folder."
+
+
+def adapter_path(name: str) -> Path:
+    if (path := find_adapter(name)) is None:
+        raise SBAError(missing_adapter(name))
+    return path
+
+
+def adapter_name(saved: Path) -> str:
+    return saved.relative_to(_output()).as_posix()
+
+
+def new_adapter_path(name: str) -> Path:
+    """A numbered file in output/sba, under a name that no installed adapter would hide."""
+    parts = name.replace("\\", "/").removesuffix(".safetensors").split("/")
+    if not all(part.strip(". ") and not re.search(r'[<>:"|?*\x00-\x1f]', part) for part in parts):
+        raise SBAError(
+            f"{name!r} cannot be a file's name. Use letters, digits and spaces, "
+            "with / for a subfolder."
+        )
+    base = "/".join(parts)
+    numbered = re.compile(rf"{re.escape(base)}_(\d+)[._]", re.IGNORECASE)
+    # Uncached: ComfyUI holds its list still while a workflow runs.
+    installed = folder_paths.get_filename_list_("sba")[0]
+    taken = [int(m[1]) for file in installed if (m := numbered.match(file.replace(os.sep, "/")))]
+    return _output() / f"{base}_{max(taken, default=0) + 1:05}.safetensors"
+
+
+def models() -> dict[str, Path]:
+    found = {
+        name: Path(path)
+        for name in folder_paths.get_filename_list("checkpoints")
+        if (path := folder_paths.get_full_path("checkpoints", name))
+    }
+    for root in map(Path, folder_paths.get_folder_paths("diffusers")):
+        for index in sorted([*root.glob("*/model_index.json"), *root.glob("*/*/model_index.json")]):
+            found.setdefault(f"diffusers/{index.parent.relative_to(root).as_posix()}", index.parent)
+    return {**found, _DEMO_MODEL: _DEMO / "mini_sdxl"}
+
+
+def model_path(name: str) -> Path:
+    if (path := models().get(name)) is None:
+        raise SBAError(f"There is no model named {name} in models/checkpoints or models/diffusers.")
+    return path
+
+
+class DatasetFolder(NamedTuple):
+    path: Path
+    root: Path  # nothing outside it may be read
+
+
+def _dataset_roots() -> list[Path]:
+    extra = folder_paths.folder_names_and_paths.get("datasets", [[]])[0]
+    return [Path(root) for root in (folder_paths.get_input_directory(), *extra)]
+
+
+def dataset_names() -> list[str]:
+    names: list[str] = []
+    for root in _dataset_roots():
+        for parent, children, _ in os.walk(root):
+            children[:] = filter(is_listed, children)
+            names += [Path(parent, child).relative_to(root).as_posix() for child in children]
+    return sorted({*names, _DEMO_DATASET}, key=lambda name: (name == "3d", name))  # 3d: ComfyUI's
+
+
+def dataset_folder(name: str) -> DatasetFolder:
+    relative = Path(name.replace("\\", "/"))
+    # Checked before the disk is touched: on Windows, looking at a network path signs in to it.
+    if relative.parts and not relative.anchor and ".." not in relative.parts:
+        for root in _dataset_roots():
+            if (root / relative).is_dir() and (root / relative).resolve().is_relative_to(
+                root.resolve()
+            ):
+                return DatasetFolder(root / relative, root)
+    if name == _DEMO_DATASET:
+        return DatasetFolder(_DEMO / "dataset", _DEMO)
+    raise SBAError(
+        f"There is no dataset folder {name!r} inside ComfyUI's input or datasets folder. Move it "
+        "there, or list its parent under `datasets` in extra_model_paths.yaml."
+    )

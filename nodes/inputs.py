@@ -1,0 +1,44 @@
+"""The sockets and widgets that the nodes share."""
+
+from typing import Any
+
+from comfy_api.latest import io
+
+from ..sba_core.settings import Setting, Settings
+
+CATEGORY = "SBA"
+Adapter = io.Custom("SBA_ADAPTER")
+Dataset = io.Custom("SBA_DATASET")
+WORKFLOW = [io.Hidden.prompt, io.Hidden.extra_pnginfo]
+
+
+def widget(setting: Setting) -> Any:
+    name, default = setting.name, setting.default
+    common = {"default": default, "tooltip": setting.help, "advanced": setting.advanced}
+    if setting.choices:
+        return io.Combo.Input(name, options=list(setting.choices), **common)
+    if setting.between is None:
+        return (io.Boolean if isinstance(default, bool) else io.String).Input(name, **common)
+    common.update(min=setting.between[0], max=setting.between[1], step=setting.step)
+    if isinstance(default, float):
+        return io.Float.Input(name, **common)
+    # The page would otherwise change a seed after each run, and so train again on every queue.
+    return io.Int.Input(name, control_after_generate=False, **common)
+
+
+def widgets(group: type[Settings]) -> list[Any]:
+    return [widget(setting) for setting in group.describe()]
+
+
+def model() -> Any:
+    return io.Model.Input("model", tooltip="An SDXL model.")
+
+
+def strength() -> Any:
+    tooltip = "How strongly the adapter acts: 1 is as trained, and 0 is off."
+    return io.Float.Input("strength", default=1.0, min=-10.0, max=10.0, step=0.01, tooltip=tooltip)
+
+
+def file_name() -> Any:
+    tooltip = "The file's name in output/sba. A number is added, so nothing is overwritten."
+    return io.String.Input("name", default="my_adapter", tooltip=tooltip)
