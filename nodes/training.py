@@ -71,7 +71,8 @@ class SBADataset(io.ComfyNode):
     @classmethod
     def execute(cls, folder: str, **settings: Any) -> Any:
         path, root = folders.dataset_folder(folder)
-        dataset = read_dataset(path, DatasetSettings(**settings), NodeProgress(), root)
+        with NodeProgress() as progress:
+            dataset = read_dataset(path, DatasetSettings(**settings), progress, root)
         sheet = torch.from_numpy(np.array(report.contact_sheet(dataset)))[None] / 255
         text = report.describe(dataset)
         shown = {**ui.PreviewImage(sheet).as_dict(), **ui.PreviewText(text).as_dict()}
@@ -121,8 +122,10 @@ class SBATrain(io.ComfyNode):
         settings, backbone = TrainSettings(**values), ComfyBackbone(model, clip, vae)
         start = adapter or UNetAdapter.create(backbone.unet, AdapterSettings(), settings.seed)
         path, workflow = folders.new_adapter_path(name), workflow_metadata(cls.hidden)
-        progress = NodeProgress(text_on=cls.hidden.unique_id)
-        outcome = train(backbone, start, dataset, settings, path, validation, progress, workflow)
+        with NodeProgress(text_on=cls.hidden.unique_id) as progress:
+            outcome = train(
+                backbone, start, dataset, settings, path, validation, progress, workflow
+            )
         saved = {
             "name": folders.adapter_name(outcome.path),
             "seconds_per_step": outcome.seconds_per_step,

@@ -9,10 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
-
 from .errors import SBAError
-from .progress import Listener, Progress
+from .progress import TRAINING, ConsoleBars, Listener, Progress
 from .settings import AdapterSettings, DatasetSettings, ModelSettings, TrainSettings
 
 
@@ -37,35 +35,27 @@ def _parser() -> argparse.ArgumentParser:
 
 
 @contextmanager
-def _progress_bars() -> Iterator[Listener]:
-    """A bar for each phase. While training, the first Ctrl-C waits for the step to end."""
-    bars: list[Any] = []
-    interrupted = False
+def _progress() -> Iterator[Listener]:
+    """Console bars. While training, the first Ctrl-C waits for the step to end."""
+    bars, interrupted = ConsoleBars(), False
 
     def on_interrupt(*_: Any) -> None:
         nonlocal interrupted
-        if interrupted or not bars or bars[-1].desc != "Training":
+        if interrupted or bars.phase != TRAINING:
             raise KeyboardInterrupt
         interrupted = True
 
     def listener(progress: Progress) -> None:
-        if not bars or bars[-1].desc != progress.phase:
-            bars.append(tqdm(desc=progress.phase, total=progress.total))
-        if progress.loss is not None:
-            bars[-1].set_postfix(loss=f"{progress.loss:.4f}", refresh=False)
-        bars[-1].update(progress.done - bars[-1].n)
-        if interrupted or progress.done == progress.total:
-            bars[-1].close()
+        bars(progress)
         if interrupted:
             raise KeyboardInterrupt
 
     previous = signal.signal(signal.SIGINT, on_interrupt)
     try:
-        yield listener
+        with bars:
+            yield listener
     finally:
         signal.signal(signal.SIGINT, previous)
-        for bar in bars:
-            bar.close()
 
 
 def _train(args: argparse.Namespace) -> None:
@@ -85,7 +75,7 @@ def _train(args: argparse.Namespace) -> None:
         print(describe(dataset))
         return dataset
 
-    with _progress_bars() as listener:
+    with _progress() as listener:
         dataset, validation = read(args.dataset), args.validation and read(args.validation)
 
         from .adapter.stacked import UNetAdapter

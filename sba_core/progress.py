@@ -2,6 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
+
+from tqdm import tqdm
+
+TRAINING = "Training"
 
 
 @dataclass(frozen=True)
@@ -17,3 +22,30 @@ Listener = Callable[[Progress], None]
 
 def ignore(_: Progress) -> None:
     """The listener for callers who want no reports."""
+
+
+class ConsoleBars:
+    """A listener that draws one bar for each phase. Use it in a `with` block."""
+
+    def __init__(self) -> None:
+        self.phase = ""
+        self.line = ""  # the current bar in words
+        self._bar: Any = tqdm(disable=True)
+
+    def __call__(self, progress: Progress) -> None:
+        if progress.phase != self.phase:
+            self.phase, self._bar = progress.phase, tqdm(desc=progress.phase, total=progress.total)
+        if progress.loss is not None:
+            self._bar.set_postfix(loss=f"{progress.loss:.4f}", refresh=False)
+        self._bar.update(progress.done - self._bar.n)
+        words = {"bar_format": "{desc}: {n}/{total}, {remaining} left{postfix}"}
+        self.line = tqdm.format_meter(**{**self._bar.format_dict, **words})
+        if progress.done == progress.total:
+            self._bar.close()
+            self.phase = ""
+
+    def __enter__(self) -> Listener:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._bar.close()

@@ -55,7 +55,7 @@ class Settings:
 class ModelSettings(Settings):
     dtype: str = _setting(
         "auto",
-        "The UNet's number format. auto takes bf16 where the card has it, else fp16; fp32 on a CPU.",
+        "The UNet's number format. auto is bf16 where the card has it, else fp16; fp32 on a CPU.",
         choices=("auto", *DTYPES),
         advanced=True,
     )

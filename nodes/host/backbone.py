@@ -65,7 +65,7 @@ class ComfyBackbone:
 
     @torch.inference_mode()
     def encode_image(self, pixels: Tensor) -> Tensor:
-        latent: Tensor = self._model.model.process_latent_in(self._vae.encode(pixels[None]).float())
+        latent = self._model.model.process_latent_in(self._vae.encode(pixels[None]).float())
         return latent[0]
 
     @torch.inference_mode()
@@ -87,8 +87,7 @@ class ComfyBackbone:
 
     def embed_time(self, timesteps: Tensor) -> Tensor:
         sinusoids = timestep_embedding(timesteps, self.unet.module.model_channels)
-        t_emb: Tensor = self.unet.time_mlp(sinusoids.to(self.dtype))
-        return t_emb
+        return self.unet.time_mlp(sinusoids.to(self.dtype))
 
     def predict(
         self, noisy: Tensor, timesteps: Tensor, context: Tensor, pooled: Tensor, sizes: Tensor
@@ -96,5 +95,4 @@ class ComfyBackbone:
         embedded = self._model.model.embedder(sizes.flatten()).view(len(sizes), -1)
         y = torch.cat([pooled, embedded.to(pooled)], 1)
         options = {"optimized_attention_override": _differentiable_attention}
-        prediction: Tensor = self.unet.module(noisy, timesteps, context, y, None, options)
-        return prediction
+        return self.unet.module(noisy, timesteps, context, y, None, options)

@@ -1,4 +1,4 @@
-"""Progress and cancel on a node."""
+"""Progress and cancel on a node, and in ComfyUI's console."""
 
 import time
 from typing import Any
@@ -6,32 +6,25 @@ from typing import Any
 import comfy.model_management
 import comfy.utils
 from server import PromptServer
-from tqdm import tqdm
 
-from ...sba_core.progress import Progress
+from ...sba_core.progress import ConsoleBars, Progress
 
 
-class NodeProgress:
-    """A listener that moves the running node's bar and, given its id, writes a line on it."""
+class NodeProgress(ConsoleBars):
+    """A listener that also moves the running node's bar and, given its id, writes a line on it."""
 
     def __init__(self, text_on: str | None = None) -> None:
-        self._node = text_on
-        self._phase = ""
-        self._bar: Any = None
-        self._started = self._written = 0.0
+        super().__init__()
+        self._node, self._written = text_on, 0.0
+        self._node_bar: Any = None
 
     def __call__(self, progress: Progress) -> None:
         comfy.model_management.throw_exception_if_processing_interrupted()
-        now, done, total = time.monotonic(), progress.done, progress.total
-        if progress.phase != self._phase:
-            self._phase, self._started, self._written = progress.phase, now, 0.0
-            self._bar = comfy.utils.ProgressBar(total)
-        self._bar.update_absolute(done)
-        if self._node is None or (now - self._written < 1 and done < total):
-            return
-        self._written = now
-        line = f"{progress.phase}: {done}/{total}"
-        if progress.loss is not None:
-            left = tqdm.format_interval((now - self._started) / done * (total - done))
-            line += f", loss {progress.loss:.4f}, {left} left"
-        PromptServer.instance.send_progress_text(line, self._node)
+        if progress.phase != self.phase:
+            self._node_bar = comfy.utils.ProgressBar(progress.total)
+        super().__call__(progress)
+        self._node_bar.update_absolute(progress.done)
+        now = time.monotonic()
+        if self._node and (now - self._written > 1 or progress.done == progress.total):
+            self._written = now
+            PromptServer.instance.send_progress_text(self.line, self._node)

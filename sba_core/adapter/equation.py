@@ -14,7 +14,7 @@ from ..errors import SBAError
 
 
 def mixing(z: Tensor, gate_weight: Tensor, gate_bias: Tensor, basis_bank: Tensor) -> Tensor:
-    """z [b, d], gate [n, k, d] and [n, k], bank [n, k, r, r] -> M [n, b, r, r], in fp32 or better."""
+    """z [b, d], gate [n, k, d] and [n, k], bank [n, k, r, r] -> M [n, b, r, r], at least fp32."""
     dtype = torch.promote_types(gate_weight.dtype, torch.float32)
     z, weight, bias, bank = (t.to(z.device, dtype) for t in (z, gate_weight, gate_bias, basis_bank))
     with torch.autocast(z.device.type, enabled=False):

@@ -120,7 +120,7 @@ class UNetAdapter(nn.Module):
         the same way on it, and the softmax saturates within a few steps.
         """
         shift = mean.to(self.gate_centre) - self.gate_centre
-        self.gate_bias += (self.gate_weight * shift).sum(-1)  # a matmul would obey autocast
+        self.gate_bias.add_((self.gate_weight * shift).sum(-1))  # a matmul would obey autocast
         self.gate_centre += shift
 
     def check_fits(self, unet: UNetView) -> None:

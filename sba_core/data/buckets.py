@@ -2,6 +2,8 @@
 
 import math
 from dataclasses import dataclass
+from functools import cache
+from itertools import product
 
 from PIL import Image, ImageOps
 
@@ -11,16 +13,23 @@ _MAX_ASPECT = 4
 Size = tuple[int, int]  # width, height
 
 
+@cache
+def _largest_grids(cells: int) -> list[Size]:
+    """The grids of at most `cells` cells that could not grow by a row and a column."""
+    sides = range(1, math.isqrt(_MAX_ASPECT * cells) + 1)
+    return [
+        (w, h)
+        for w, h in product(sides, sides)
+        if w * h <= cells < (w + 1) * (h + 1) and max(w, h) <= _MAX_ASPECT * min(w, h)
+    ]
+
+
 def choose_bucket(original: Size, resolution: int) -> Size:
     """Of the largest sizes in multiples of 64 that fit the area, the one that crops least."""
     width, height = original
-    cells = min(resolution**2, width * height) // STEP**2
-    side = math.isqrt(cells)
-    tall = [(side, side)] + [(w, min(cells // w, _MAX_ASPECT * w)) for w in range(1, side + 1)]
-    large = [(w, h) for w, h in tall if w == side or (w + 1) * (h + 1) > cells]
     w, h = min(
-        large + [(h, w) for w, h in large],
-        key=lambda size: (abs(math.log(size[0] * height / (size[1] * width))), -math.prod(size)),
+        _largest_grids(min(resolution**2, width * height) // STEP**2),
+        key=lambda grid: (abs(math.log(grid[0] * height / (grid[1] * width))), -math.prod(grid)),
     )
     return w * STEP, h * STEP
 

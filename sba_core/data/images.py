@@ -3,7 +3,7 @@
 import io
 from pathlib import Path
 
-from PIL import Image, ImageCms, ImageOps
+from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from ..errors import SBAError
 
@@ -22,7 +22,7 @@ def decode(path: Path) -> Image.Image:
             return _as_srgb(ImageOps.exif_transpose(stored))
     except Image.DecompressionBombError:
         raise SBAError(f"larger than {MAX_PIXELS // 10**6} megapixels; shrink it") from None
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise SBAError("not a picture that can be read; save it as PNG or JPEG") from None
     except (OSError, SyntaxError, ValueError, ImageCms.PyCMSError) as error:
         raise SBAError(f"damaged or unreadable ({error})") from error

@@ -25,7 +25,7 @@ def _dtype_for(settings: ModelSettings, device: torch.device) -> torch.dtype:
         name = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
     elif name == "auto":
         name = "fp32" if device.type == "cpu" else "fp16"
-    return getattr(torch, DTYPES[name])  # type: ignore[no-any-return]
+    return getattr(torch, DTYPES[name])
 
 
 class DiffusersBackbone:
@@ -51,12 +51,13 @@ class DiffusersBackbone:
             from diffusers import StableDiffusionXLPipeline
         except ModuleNotFoundError as error:
             raise SBAError(
-                f'{error.name} is missing. In the project\'s folder, run: pip install ".[diffusers]"'
+                f"{error.name} is missing. Install the diffusers extra from the project's folder: "
+                'pip install ".[diffusers]"'
             ) from error
         device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
         pipeline = StableDiffusionXLPipeline.from_pretrained(
             folder,
-            torch_dtype={"unet": _dtype_for(settings, device), "default": torch.float32},
+            dtype={"unet": _dtype_for(settings, device), "default": torch.float32},
             variant=weights_variant(folder / "unet"),
             use_safetensors=True,
         )
@@ -64,7 +65,7 @@ class DiffusersBackbone:
 
     def encode_image(self, pixels: Tensor) -> Tensor:
         image = pixels.to(self.device).permute(2, 0, 1)[None] * 2 - 1
-        latent: Tensor = self._vae.to(self.device).encode(image).latent_dist.mode()[0]
+        latent = self._vae.to(self.device).encode(image).latent_dist.mode()[0]
         return latent * float(self._vae.config.scaling_factor)
 
     def encode_text(self, caption: str) -> Text:
@@ -88,12 +89,10 @@ class DiffusersBackbone:
         yield
 
     def embed_time(self, timesteps: Tensor) -> Tensor:
-        t_emb: Tensor = self.unet.time_mlp(self._unet.time_proj(timesteps).to(self.dtype))
-        return t_emb
+        return self.unet.time_mlp(self._unet.time_proj(timesteps).to(self.dtype))
 
     def predict(
         self, noisy: Tensor, timesteps: Tensor, context: Tensor, pooled: Tensor, sizes: Tensor
     ) -> Tensor:
         added = {"text_embeds": pooled, "time_ids": sizes}
-        prediction: Tensor = self._unet(noisy, timesteps, context, added_cond_kwargs=added).sample
-        return prediction
+        return self._unet(noisy, timesteps, context, added_cond_kwargs=added).sample

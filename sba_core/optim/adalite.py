@@ -115,7 +115,7 @@ def _direction(theta: Tensor, g: Tensor, state: dict[str, Any], group: dict[str,
     axes, size = tuple(range(1, g.ndim)), g[0].numel()
 
     def norm(x: Tensor) -> Tensor:
-        return torch.linalg.vector_norm(x, dim=axes, keepdim=True)  # type: ignore[no-any-return]
+        return torch.linalg.vector_norm(x, dim=axes, keepdim=True)
 
     if group["centralize"] and size > 1:
         g = g - g.mean(axes[1:] or axes, keepdim=True)

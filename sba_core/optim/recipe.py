@@ -1,6 +1,7 @@
 """The optimizer and the learning-rate schedule that an adapter trains with."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -15,7 +16,7 @@ def make_optimizer(
     """Two parameter groups: the projections and banks at `lr`, then the gates at `lr_gate`."""
     gates = [p for a in adapters for p in (a.gate_weight, a.gate_bias)]
     rest = [p for a in adapters for p in (*a.lora_A, *a.lora_B, a.basis_bank)]
-    groups = [{"params": rest}, {"params": gates, "lr": settings.lr_gate}]
+    groups: list[dict[str, Any]] = [{"params": rest}, {"params": gates, "lr": settings.lr_gate}]
     if settings.optimizer == "adamw":
         return torch.optim.AdamW(groups, settings.lr)
     preset = ADAPTER_PRESET if settings.optimizer == "adalite" else {}

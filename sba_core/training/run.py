@@ -18,7 +18,7 @@ from ..adapter.file import save_adapter
 from ..adapter.stacked import UNetAdapter
 from ..data.folder import Dataset
 from ..errors import SBAError
-from ..progress import Listener, Progress, ignore
+from ..progress import TRAINING, Listener, Progress, ignore
 from ..settings import TrainSettings
 from . import loop
 from .backbone import Backbone
@@ -108,6 +108,7 @@ def train(
             ) from error
         raise
     outcome.path = save(output)
+    outcome.adapter = adapter.copy()  # folded as in the file, so that both give the same pixels
     return outcome
 
 
@@ -136,7 +137,7 @@ def _fit(
         with backbone.denoising(), Attachment(adapter.to(backbone.device), backbone.unet):
             adapter.centre_gates(loop.mean_gate_input(backbone, cache))
             validate()
-            listener(Progress("Training", 0, settings.steps))
+            listener(Progress(TRAINING, 0, settings.steps))
             blocks = backbone.unet.blocks if settings.checkpointing == "on" else ()
             with (
                 checkpointed(blocks),
@@ -147,7 +148,7 @@ def _fit(
                     outcome.losses.append(loss)
                     outcome.step_seconds.append(time.perf_counter() - started)
                     started = time.perf_counter()
-                    listener(Progress("Training", done, settings.steps, loss))
+                    listener(Progress(TRAINING, done, settings.steps, loss))
             validate()
     finally:
         adapter.zero_grad()
