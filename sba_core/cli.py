@@ -1,6 +1,7 @@
 """The `sba` command."""
 
 import argparse
+import io
 import logging
 import signal
 import sys
@@ -90,6 +91,8 @@ def _train(args: argparse.Namespace) -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # file names may lie outside its code page
+        sys.stdout.reconfigure(errors="backslashreplace")
     logging.basicConfig(format="%(message)s")
     try:
         _train(args)

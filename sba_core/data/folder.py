@@ -89,6 +89,8 @@ def read_dataset(
         return path
 
     def examine(path: Path) -> Example | str:
+        if path.stem.lower().endswith("-masklabel"):
+            return "a mask, not a picture to train on"
         stems = (path, path.with_suffix(""))
         names = (_loosely(f"{stem}{suffix}") for stem in stems for suffix in captions.SUFFIXES)
         sidecar = next((texts[name] for name in names if name in texts), None)

@@ -1,6 +1,6 @@
 """The training loop."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from itertools import islice
 from random import Random
 
@@ -36,13 +36,14 @@ def sample_losses(
 
 
 @torch.no_grad()
-def validation_loss(backbone: Backbone, samples: Sequence[Sample]) -> float:
-    """The loss at evenly spread timesteps, with the same noise every time."""
+def validation_losses(backbone: Backbone, samples: Sequence[Sample]) -> Iterator[float]:
+    """Each sample's loss at evenly spread timesteps, with the same noise every time."""
     generator = torch.Generator().manual_seed(0)
     spacing = len(backbone.schedule) // _VALIDATION_TIMESTEPS
     timesteps = torch.arange(spacing // 2, len(backbone.schedule), spacing)[:, None]
-    losses = [sample_losses(backbone, [s], t, generator) for s in samples for t in timesteps]
-    return torch.cat(losses).mean().item()
+    for sample in samples:
+        losses = [sample_losses(backbone, [sample], t, generator) for t in timesteps]
+        yield torch.cat(losses).mean().item()
 
 
 @torch.no_grad()
@@ -75,10 +76,7 @@ def steps(
             t = torch.randint(len(backbone.schedule), (len(batch),), generator=generator)
             loss = sample_losses(backbone, batch, t, generator).sum() / count
             if not loss.isfinite() or scaler.get_scale() < 1:
-                raise SBAError(
-                    f"The loss or its gradient is no longer a number at step {step}. "
-                    "Lower the learning rate, or load the model in bf16 instead of fp16."
-                )
+                raise _diverged(step)
             scaler.scale(loss).backward()
             total += loss.item()
         scale = scaler.get_scale()
@@ -93,3 +91,12 @@ def steps(
         while (loss := attempt(done + 1)) is None:
             pass
         yield loss
+    if not adapter.is_finite():
+        raise _diverged(settings.steps)
+
+
+def _diverged(step: int) -> SBAError:
+    return SBAError(
+        f"The loss or its gradient is no longer a number at step {step}. "
+        "Lower the learning rate, or load the model in bf16 instead of fp16."
+    )

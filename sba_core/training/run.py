@@ -7,7 +7,7 @@ import tempfile
 import time
 from collections.abc import Mapping
 from contextlib import closing
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, replace
 from itertools import count
 from pathlib import Path
 
@@ -16,29 +16,27 @@ import torch
 from ..adapter.attachment import Attachment
 from ..adapter.file import save_adapter
 from ..adapter.stacked import UNetAdapter
-from ..data.folder import Dataset
+from ..data.folder import Dataset, Example
 from ..errors import SBAError
 from ..progress import TRAINING, Listener, Progress, ignore
 from ..settings import TrainSettings
 from . import loop
 from .backbone import Backbone
-from .cache import Cache, encode
+from .cache import Cache, Sample, encode
 from .checkpointing import checkpointed
 
 logger = logging.getLogger("sba")
 
+SNAPSHOT_STEPS = 50
 
-@dataclass
+
+@dataclass(frozen=True)
 class Outcome:
     adapter: UNetAdapter
     path: Path
-    losses: list[float] = field(default_factory=list)
-    step_seconds: list[float] = field(default_factory=list)
-    validation: list[float] = field(default_factory=list)  # before and after training
-
-    @property
-    def seconds_per_step(self) -> float:
-        return statistics.median(self.step_seconds)
+    losses: list[float]
+    seconds_per_step: float  # the median
+    validation: list[float]  # before and after training; empty without held-out pictures
 
     def describe(self) -> str:
         pace = self.seconds_per_step
@@ -74,32 +72,30 @@ def train(
 ) -> Outcome:
     """Train a copy of `start`, and save it to `output` with `metadata`. No file is overwritten.
 
-    A run that is cancelled or fails saves its last whole step beside `output`, then raises.
+    A run that is cancelled or fails saves its last good step beside `output`, then raises.
     """
     start.check_fits(backbone.unet)
     check_writable(output)
-    outcome = Outcome(start.copy(), output)
-    adapter = outcome.adapter
+    run = _Run(backbone, start.copy(), settings, listener)
 
-    def save(path: Path) -> Path:
+    def save(adapter: UNetAdapter, steps: int, path: Path) -> Path:
+        trigger = dataset.settings.trigger.strip() or start.metadata.get("sba_trigger", "")
         recipe = {**asdict(settings), "resolution": dataset.settings.resolution}
         adapter.metadata = {
-            "sba_trigger": dataset.settings.trigger.strip()
-            or start.metadata.get("sba_trigger", ""),
+            "sba_trigger": trigger,
             "sba_base_model": backbone.name,
             "sba_recipe": json.dumps(recipe),
-            "sba_steps": str(len(outcome.losses)),
+            "sba_steps": str(steps),
         }
         save_adapter(adapter, path := _unused(path), metadata)
         return path
 
     try:
-        held_out = validation.examples if validation else ()
-        cache = encode(backbone, dataset.examples + held_out, listener)
-        _fit(backbone, outcome, cache, len(dataset.examples), settings, listener)
+        run.fit(dataset.examples, validation.examples if validation else ())
     except BaseException as error:
-        if outcome.losses and adapter.is_finite():
-            kept = save(output.with_stem(f"{output.stem}_stopped_at_{len(outcome.losses)}"))
+        adapter, steps = run.last_good()
+        if steps:
+            kept = save(adapter, steps, output.with_stem(f"{output.stem}_stopped_at_{steps}"))
             logger.warning("Training stopped. The adapter so far is saved as %s", kept)
         if isinstance(error, torch.OutOfMemoryError):
             raise SBAError(
@@ -107,49 +103,62 @@ def train(
                 "the dataset's resolution."
             ) from error
         raise
-    outcome.path = save(output)
-    outcome.adapter = adapter.copy()  # folded as in the file, so that both give the same pixels
-    return outcome
+    adapter = run.adapter.copy()  # folded as in the file, so that both give the same pixels
+    path = save(adapter, settings.steps, output)
+    return Outcome(adapter, path, run.losses, statistics.median(run.seconds), run.validation)
 
 
-def _fit(
-    backbone: Backbone,
-    outcome: Outcome,
-    encoded: Cache,
-    trained: int,
-    settings: TrainSettings,
-    listener: Listener,
-) -> None:
-    """Train on the first `trained` samples, and validate on the rest."""
-    cache, held_out = (
-        Cache(encoded.samples[:trained], encoded.empty_text),
-        encoded.samples[trained:],
-    )
-    adapter = outcome.adapter
+class _Run:
+    """One adapter's training, and the record that is left if it stops early."""
 
-    def validate() -> None:
-        if held_out:
-            listener(Progress("Validating", 0, 1))
-            outcome.validation.append(loop.validation_loss(backbone, held_out))
-            listener(Progress("Validating", 1, 1))
+    def __init__(
+        self, backbone: Backbone, adapter: UNetAdapter, settings: TrainSettings, listener: Listener
+    ) -> None:
+        self._backbone, self._settings, self._listener = backbone, settings, listener
+        self.adapter = adapter
+        self.losses: list[float] = []
+        self.seconds: list[float] = []
+        self.validation: list[float] = []
+        self._snapshot = adapter, 0
 
-    try:
-        with backbone.denoising(), Attachment(adapter.to(backbone.device), backbone.unet):
-            adapter.centre_gates(loop.mean_gate_input(backbone, cache))
-            validate()
-            listener(Progress(TRAINING, 0, settings.steps))
-            blocks = backbone.unet.blocks if settings.checkpointing == "on" else ()
-            with (
-                checkpointed(blocks),
-                closing(loop.steps(backbone, adapter, cache, settings)) as run,
-            ):
+    def last_good(self) -> tuple[UNetAdapter, int]:
+        """An adapter and its step. A fused step applies a NaN gradient before anything sees it."""
+        return (self.adapter, len(self.losses)) if self.adapter.is_finite() else self._snapshot
+
+    def fit(self, examples: tuple[Example, ...], held_out: tuple[Example, ...]) -> None:
+        backbone, adapter = self._backbone, self.adapter
+        both = encode(backbone, examples + held_out, self._listener)
+        cache = replace(both, samples=both.samples[: len(examples)])
+        try:
+            with backbone.denoising(), Attachment(adapter.to(backbone.device), backbone.unet):
+                adapter.centre_gates(loop.mean_gate_input(backbone, cache))
+                self._validate(both.samples[len(examples) :])
+                self._take_steps(cache)
+                self._validate(both.samples[len(examples) :])
+        finally:
+            adapter.zero_grad()
+            adapter.cpu()
+
+    def _take_steps(self, cache: Cache) -> None:
+        backbone, settings = self._backbone, self._settings
+        self._listener(Progress(TRAINING, 0, settings.steps))
+        with (
+            checkpointed(backbone.unet.blocks if settings.checkpointing == "on" else ()),
+            closing(loop.steps(backbone, self.adapter, cache, settings)) as steps,
+        ):
+            started = time.perf_counter()
+            for done, loss in enumerate(steps, 1):
+                self.losses.append(loss)
+                self.seconds.append(time.perf_counter() - started)
                 started = time.perf_counter()
-                for done, loss in enumerate(run, 1):
-                    outcome.losses.append(loss)
-                    outcome.step_seconds.append(time.perf_counter() - started)
-                    started = time.perf_counter()
-                    listener(Progress(TRAINING, done, settings.steps, loss))
-            validate()
-    finally:
-        adapter.zero_grad()
-        adapter.cpu()
+                if done % SNAPSHOT_STEPS == 0 and self.adapter.is_finite():
+                    self._snapshot = self.adapter.copy().cpu(), done
+                self._listener(Progress(TRAINING, done, settings.steps, loss))
+
+    def _validate(self, samples: list[Sample]) -> None:
+        losses = []
+        for loss in loop.validation_losses(self._backbone, samples):
+            losses.append(loss)
+            self._listener(Progress("Validating", len(losses), len(samples)))
+        if losses:
+            self.validation.append(statistics.fmean(losses))
