@@ -1,0 +1,1 @@
+"""The demo, its miniature SDXL and its dataset."""
