@@ -3,13 +3,13 @@
 import json
 import logging
 import statistics
-import tempfile
 import time
 from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import asdict, dataclass, replace
 from itertools import count
 from pathlib import Path
+from uuid import uuid4
 
 import torch
 
@@ -49,7 +49,9 @@ class Outcome:
 def check_writable(path: Path) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        tempfile.NamedTemporaryFile(dir=path.parent, prefix=path.name).close()
+        # Not tempfile, which on Windows retries a forbidden folder for hours.
+        (probe := path.with_name(f"{path.name}.{uuid4().hex[:16]}")).touch()
+        probe.unlink()
     except OSError as error:
         raise SBAError(f"Cannot write {path}: {error.strerror}. Choose another output.") from error
 

@@ -1,0 +1,60 @@
+"""Set up, test and demonstrate ComfyUI-SBA. Each command installs what it needs into .venv.
+
+python dev.py demo     train and sample in a real ComfyUI, and write a before-and-after sheet
+python dev.py test     run the tests; further arguments go to pytest
+python dev.py lint     run ruff and mypy
+python dev.py setup    only install, and print the ComfyUI folder in use
+"""
+
+import runpy
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+ROOT = Path(__file__).absolute().parent
+sys.path.insert(0, str(ROOT))  # the Python of a portable ComfyUI does not add this itself
+
+from harness import environment  # noqa: E402
+
+
+def run(*arguments: str | Path, cwd: Path = ROOT) -> None:
+    """Run the environment's Python, and stop with its exit code if it fails."""
+    if code := subprocess.call([environment.PYTHON, *arguments], cwd=cwd):
+        sys.exit(code)
+
+
+def lint() -> None:
+    run("-m", "ruff", "check")
+    run("-m", "ruff", "format", "--check")
+    with tempfile.TemporaryDirectory() as scratch:
+        # mypy refuses a package whose folder has a hyphen in its name.
+        environment.copy_pack(Path(scratch, "pack"))
+        mypy = ["-m", "mypy", "--config-file", str(ROOT / "pyproject.toml")]
+        run(*mypy, "--cache-dir", ROOT / ".mypy_cache" / "pack", "-p", "pack", cwd=Path(scratch))
+    run(*mypy, "-m", "dev", "-p", "harness", "-p", "demo", "-p", "benchmarks")
+
+
+def main() -> None:
+    command, *rest = sys.argv[1:] or [""]
+    if command not in ("demo", "test", "lint", "setup"):
+        print(__doc__)
+        sys.exit(0 if command in ("-h", "--help") else 2)
+    if command == "demo" and environment.is_users_comfyui_python():
+        sys.argv[1:] = rest
+        runpy.run_module("demo.run", run_name="__main__")
+        return
+    environment.set_up()
+    if command == "demo":
+        run("-m", "demo.run", *rest)
+    elif command == "test":
+        environment.set_up_browser()
+        run("-m", "pytest", *rest)
+    elif command == "lint":
+        lint()
+    else:
+        print(environment.comfyui_folder())
+
+
+if __name__ == "__main__":
+    main()

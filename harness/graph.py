@@ -1,0 +1,62 @@
+"""Workflows in the form that ComfyUI's HTTP API takes."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from sba_core.settings import DatasetSettings, ModelSettings, TrainSettings
+
+MINIATURE = "demo/mini_sdxl"
+
+
+@dataclass(frozen=True)
+class Node:
+    id: str
+
+    def __getitem__(self, output: int) -> list[Any]:
+        """A link from one of the node's outputs."""
+        return [self.id, output]
+
+
+class Graph:
+    """Starts with a loader: SBA Load SDXL, or the stock one. Unnamed settings take defaults."""
+
+    def __init__(self, model_name: str = MINIATURE, stock: bool = False, **settings: Any) -> None:
+        self.nodes: dict[str, Any] = {}
+        if stock:
+            loader = self.add("CheckpointLoaderSimple", ckpt_name=model_name)
+        else:
+            values = asdict(ModelSettings(**settings))
+            loader = self.add("SBALoadSDXL", model_name=model_name, **values)
+        self.model, self.clip, self.vae = loader[0], loader[1], loader[2]
+
+    def add(self, class_type: str, **inputs: Any) -> Node:
+        node = Node(str(len(self.nodes) + 1))
+        self.nodes[node.id] = {"class_type": class_type, "inputs": inputs}
+        return node
+
+    def dataset(self, folder: Any = "demo/dataset", **settings: Any) -> list[Any]:
+        return self.add("SBADataset", folder=folder, **asdict(DatasetSettings(**settings)))[0]
+
+    def train(self, dataset: list[Any], name: str, **inputs: Any) -> Node:
+        links = {"model": self.model, "clip": self.clip, "vae": self.vae, "dataset": dataset}
+        return self.add("SBATrain", **{**links, "name": name, **asdict(TrainSettings()), **inputs})
+
+    def load_adapter(self, name: str, strength: float = 1.0, model: Any = None) -> Node:
+        model = model or self.model
+        return self.add("SBALoader", model=model, adapter_name=name, strength=strength)
+
+    def sample(self, model: list[Any], prompt: str, size: int = 128, **settings: Any) -> list[Any]:
+        """A link to the sampled latent."""
+        defaults = {"seed": 0, "steps": 20, "cfg": 3.0, "denoise": 1.0}
+        return self.add(
+            "KSampler",
+            model=model,
+            positive=self.add("CLIPTextEncode", clip=self.clip, text=prompt)[0],
+            negative=self.add("CLIPTextEncode", clip=self.clip, text="")[0],
+            latent_image=self.add("EmptyLatentImage", width=size, height=size, batch_size=1)[0],
+            **{"sampler_name": "euler", "scheduler": "normal", **defaults, **settings},
+        )[0]
+
+    def picture(self, latent: list[Any]) -> Node:
+        images = self.add("VAEDecode", samples=latent, vae=self.vae)[0]
+        return self.add("PreviewImage", images=images)

@@ -1,0 +1,116 @@
+"""A ComfyUI server on 127.0.0.1 with this pack installed, driven through its HTTP API."""
+
+import json
+import socket
+import subprocess
+import sys
+import time
+import urllib.error
+import urllib.request
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image
+
+from .environment import comfyui_folder, copy_pack
+from .graph import Graph
+
+_START_SECONDS = 180
+_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+class WorkflowError(Exception):
+    """ComfyUI refused the workflow, or it failed or was cancelled."""
+
+
+@dataclass
+class Server:
+    base: Path  # holds its models, input and output folders
+    url: str
+    process: subprocess.Popen[bytes]
+
+    def log(self) -> str:
+        return (self.base / "server.log").read_text(encoding="utf-8", errors="replace")
+
+    def request(self, route: str, body: Any = None) -> Any:
+        """GET, or POST `body` as JSON."""
+        if self.process.poll() is not None:
+            raise RuntimeError(f"ComfyUI has stopped:\n{self.log()[-4000:]}")
+        data = None if body is None else json.dumps(body).encode()
+        request = urllib.request.Request(
+            self.url + route, data, {"Content-Type": "application/json"}
+        )
+        with _DIRECT.open(request, timeout=120) as response:
+            return json.loads(response.read() or "null")
+
+    def queue(self, graph: Graph, **extra: Any) -> str:
+        try:
+            answer = self.request("/prompt", {"prompt": graph.nodes, **extra})
+        except urllib.error.HTTPError as error:
+            raise WorkflowError(error.read().decode()) from None
+        if answer["node_errors"]:
+            raise WorkflowError(json.dumps(answer["node_errors"]))
+        return str(answer["prompt_id"])
+
+    def wait(self, job: str) -> dict[str, Any]:
+        """What each node showed, by node id."""
+        while not (history := self.request(f"/history/{job}")):
+            time.sleep(0.1)
+        for event, details in history[job]["status"]["messages"]:
+            if event == "execution_error":
+                raise WorkflowError(f"{details['node_type']}: {details['exception_message']}")
+            if event == "execution_interrupted":
+                raise WorkflowError(f"{details['node_type']}: cancelled")
+        return dict(history[job]["outputs"])
+
+    def run(self, graph: Graph, **extra: Any) -> dict[str, Any]:
+        return self.wait(self.queue(graph, **extra))
+
+    def file(self, entry: dict[str, str]) -> Path:
+        return self.base / entry["type"] / entry["subfolder"] / entry["filename"]
+
+    def picture(self, shown: dict[str, Any]) -> Image.Image:
+        with Image.open(self.file(shown["images"][0])) as image:
+            return image.convert("RGB")
+
+
+@contextmanager
+def running_server(base: Path, *flags: str) -> Iterator[Server]:
+    """Start ComfyUI with `base` as its only folder, so that a user's own files stay untouched."""
+    copy_pack(base / "custom_nodes" / "ComfyUI-SBA")
+    for name in ("input", "models/checkpoints", "models/sba"):
+        (base / name).mkdir(parents=True, exist_ok=True)
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    command = [
+        *(sys.executable, str(comfyui_folder() / "main.py"), "--base-directory", str(base)),
+        *("--listen", "127.0.0.1", "--port", str(port), "--database-url", "sqlite:///:memory:"),
+        *("--disable-api-nodes", "--disable-auto-launch", *flags),
+        # extra_model_paths.yaml may name a user's other packs.
+        *("--disable-all-custom-nodes", "--whitelist-custom-nodes", "ComfyUI-SBA"),
+        *(() if torch.accelerator.is_available() else ("--cpu",)),
+    ]
+    with (base / "server.log").open("wb") as log:
+        process = subprocess.Popen(command, cwd=base, stdout=log, stderr=subprocess.STDOUT)
+    try:
+        server = Server(base, f"http://127.0.0.1:{port}", process)
+        deadline = time.monotonic() + _START_SECONDS
+        while True:
+            try:
+                nodes = server.request("/object_info/SBATrain")
+                break
+            except OSError:
+                if time.monotonic() > deadline:
+                    raise
+                time.sleep(0.2)
+        if not nodes:
+            raise RuntimeError(f"ComfyUI did not load the pack:\n{server.log()[-4000:]}")
+        yield server
+    finally:
+        process.kill()
+        process.wait()

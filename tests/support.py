@@ -1,0 +1,56 @@
+"""Small builders that several test files share."""
+
+import torch
+from PIL import Image
+
+from harness.environment import ROOT
+from sba_core import UNetAdapter
+from sba_core.diffusers.api import view_of
+from sba_core.settings import AdapterSettings
+
+MINI = ROOT / "demo" / "mini_sdxl"
+DATASET = ROOT / "demo" / "dataset"
+HELD_OUT = ROOT / "demo" / "held_out"
+
+
+def stir(module, scale=0.05, seed=0):
+    """Move every parameter off its starting value, as training would."""
+    generator = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for p in module.parameters():
+            p += scale * torch.randn(p.shape, generator=generator)
+    return module
+
+
+def random_adapter(unet, seed=0, **settings):
+    shape = AdapterSettings(**{"rank": 4, "num_bases": 3, **settings})
+    return stir(UNetAdapter.create(view_of(unet), shape, seed), seed=seed)
+
+
+def unet_inputs(batch=2, seed=0, dtype=torch.float32):
+    """Arguments for the miniature's UNet, different for each sample."""
+    generator = torch.Generator().manual_seed(seed)
+
+    def normal(*shape):
+        return torch.randn(batch, *shape, generator=generator).to(dtype)
+
+    sizes = torch.randint(200, (batch, 6), generator=generator)
+    return {
+        "sample": normal(4, 8, 12),
+        "timestep": torch.randint(1000, (batch,), generator=generator),
+        "encoder_hidden_states": normal(77, 64),
+        "added_cond_kwargs": {"text_embeds": normal(32), "time_ids": sizes},
+    }
+
+
+def picture(path, size=(128, 128), colour="red", caption=None):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.new("RGB", size, colour).save(path)
+    if caption is not None:
+        path.with_suffix(".txt").write_text(caption, encoding="utf-8")
+    return path
+
+
+def same_weights(a, b):
+    pairs = zip(a.parameters(), b.parameters(), strict=True)
+    return all(torch.equal(p, q) for p, q in pairs)

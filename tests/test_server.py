@@ -1,0 +1,284 @@
+"""The nodes on a real ComfyUI server."""
+
+import json
+import re
+import time
+
+import pytest
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+from support import picture, random_adapter, same_weights
+
+from harness.checkpoints import NARROW_UNET, empty_unet, random_unet_weights, write_checkpoint
+from harness.graph import Graph
+from harness.server import WorkflowError
+from sba_core import load_adapter, save_adapter
+
+PROMPT = "a red circle"
+NEW = {"rank": 4, "num_bases": 4, "inject_into_ffn": True, "inject_into_resnet": True, "seed": 0}
+
+
+def latents(server, graph, *links):
+    nodes = [graph.add("SaveLatent", samples=link, filename_prefix="latent") for link in links]
+    shown = server.run(graph)
+    return [load_file(server.file(shown[n.id]["latents"][0]))["latent_tensor"] for n in nodes]
+
+
+def sample(graph, model, prompt=PROMPT, **settings):
+    """Sampled anew every time: CLIP ignores the spaces that defeat ComfyUI's cache."""
+    sample.calls = getattr(sample, "calls", 0) + 1
+    return graph.sample(model, prompt + " " * sample.calls, **{"size": 64, "steps": 3, **settings})
+
+
+def install(server, adapter, name):
+    save_adapter(adapter, server.base / "models" / "sba" / name)
+    return name
+
+
+def saved(server, shown):
+    return server.base / "output" / "sba" / shown["sba_saved"][0]["name"]
+
+
+@pytest.fixture(scope="module")
+def base(server):
+    graph = Graph()
+    return latents(server, graph, sample(graph, graph.model))[0]
+
+
+@pytest.fixture(scope="module")
+def installed(server, shared_pipeline):
+    return install(server, random_adapter(shared_pipeline.unet), "styles/random.safetensors")
+
+
+def base_is_unchanged(server, base):
+    graph = Graph()
+    return torch.equal(latents(server, graph, sample(graph, graph.model))[0], base)
+
+
+def test_every_node_has_tooltips_and_a_help_page(server):
+    nodes = {k: v for k, v in server.request("/object_info").items() if k.startswith("SBA")}
+    names = ("LoadSDXL", "Inject", "Dataset", "Train", "Save", "Loader", "Apply")
+    assert set(nodes) == {f"SBA{name}" for name in names}
+    for node, info in nodes.items():
+        page = (server.base / f"custom_nodes/ComfyUI-SBA/web/docs/{node}.md").read_text("utf-8")
+        inputs = {**info["input"]["required"], **info["input"].get("optional", {})}
+        for name, (_, options) in inputs.items():
+            assert options["tooltip"]
+            assert f"`{name}`" in page, node
+    assert list(nodes["SBALoader"]["input"]["required"]) == ["model", "adapter_name", "strength"]
+    assert nodes["SBALoader"]["output"] == ["MODEL", "SBA_ADAPTER", "STRING"]
+
+
+def test_a_new_adapter_and_strength_0_change_nothing(server, base, installed):
+    graph = Graph()
+    new = graph.add("SBAInject", model=graph.model, **NEW)[0]
+    models = (
+        graph.add("SBAApply", model=graph.model, adapter=new, strength=1.0)[0],
+        graph.load_adapter(installed, strength=0.0)[0],
+    )
+    for latent in latents(server, graph, *(sample(graph, model) for model in models)):
+        assert torch.equal(latent, base)
+
+
+def test_a_sibling_branch_stays_unadapted(server, base, installed):
+    graph = Graph()
+    adapted = graph.load_adapter(installed)[0]
+    links = [sample(graph, model) for model in (adapted, graph.model, adapted, graph.model)]
+    first, plain, again, plain_again = latents(server, graph, *links)
+    assert torch.equal(plain, base) and torch.equal(plain_again, base)
+    assert torch.equal(first, again)
+    assert not torch.allclose(first, base, atol=0.01)
+
+
+def test_two_adapters_add_up(server, installed):
+    graph = Graph()
+    halves = graph.load_adapter(installed, 0.5, graph.load_adapter(installed, 0.5)[0])[0]
+    whole = graph.load_adapter(installed)[0]
+    a, b = latents(server, graph, sample(graph, halves), sample(graph, whole))
+    torch.testing.assert_close(a, b, rtol=1e-3, atol=1e-2)
+
+
+def switched(unet, opening, closing):
+    """An adapter whose gates choose a zero basis, and so do nothing, on the `closing` side."""
+    adapter = random_adapter(unet, num_bases=2).requires_grad_(False)
+    direction = 1000 * (opening - closing) / (opening - closing).square().sum()
+    for p in (adapter.gate_weight, adapter.gate_bias, adapter.basis_bank[:, 1]):
+        p.zero_()
+    adapter.gate_weight[:, 0] = direction
+    adapter.gate_bias[:, 0] = -direction @ (opening + closing) / 2
+    return adapter
+
+
+@pytest.mark.parametrize("through", ["timestep", "prompt"])
+def test_the_gates_follow(server, shared_pipeline, through):
+    unet, z = shared_pipeline.unet, torch.zeros(2, 256 + 32)
+    if through == "timestep":  # one step from timestep 999, and one from about 100
+        cases = [{"denoise": 1.0}, {"denoise": 0.1}]
+        z[:, :256] = unet.time_embedding(unet.time_proj(torch.tensor([999, 99]))).detach()
+    else:
+        cases = [{"prompt": "a red circle"}, {"prompt": "a blue square"}]
+        z[:, 256:] = shared_pipeline.encode_prompt([c["prompt"] for c in cases])[2].detach()
+    graph = Graph()
+    adapted = graph.load_adapter(install(server, switched(unet, *z), f"{through}.safetensors"))[0]
+    once = {"steps": 1, "cfg": 1.0, "scheduler": "simple"}
+    links = [sample(graph, m, **case, **once) for case in cases for m in (graph.model, adapted)]
+    plain_open, adapted_open, plain_shut, adapted_shut = latents(server, graph, *links)
+    assert not torch.allclose(adapted_open, plain_open, atol=0.01)
+    assert torch.equal(adapted_shut, plain_shut)
+
+
+def test_a_compiled_model_keeps_its_adapter(server, installed):
+    graph = Graph()
+    adapted = graph.load_adapter(installed)[0]
+    compiled = graph.add("TorchCompileModel", model=adapted, backend="inductor")[0]
+    assert torch.equal(*latents(server, graph, sample(graph, adapted), sample(graph, compiled)))
+    assert "runs uncompiled" in server.log()
+
+
+def test_three_nodes_train_and_the_loader_gives_the_same_picture(server, base):
+    graph = Graph()
+    node = graph.train(graph.dataset(trigger="zwx"), "looks/three", steps=8, lr=0.01)
+    workflow = {"nodes": [{"widgets_values": [r"C:\Users\Someone\notes"]}]}
+    path = saved(
+        server, server.run(graph, extra_data={"extra_pnginfo": {"workflow": workflow}})[node.id]
+    )
+    with safe_open(path, "pt") as file:
+        metadata = file.metadata()
+    assert json.loads(metadata["prompt"])[node.id]["class_type"] == "SBATrain"
+    assert json.loads(metadata["workflow"]) == {"nodes": [{"widgets_values": ["(path removed)"]}]}
+    assert metadata["sba_base_model"] == "mini_sdxl"
+
+    loader = graph.load_adapter(r"looks\three_00001.safetensors")  # as Windows would save the name
+    trigger = graph.add("PreviewAny", source=loader[2])
+    assert server.run(graph)[trigger.id]["text"] == ["zwx"]
+    direct, loaded = latents(server, graph, sample(graph, node[0]), sample(graph, loader[0]))
+    assert torch.equal(direct, loaded)
+    assert not torch.allclose(direct, base, atol=0.01)
+    assert list(path.parent.iterdir()) == [path]  # queuing again did not train again
+    assert base_is_unchanged(server, base)
+
+
+def test_inject_train_and_save_leave_their_inputs_alone(server):
+    graph = Graph()
+    new = graph.add("SBAInject", model=graph.model, **NEW)[0]
+    trained = graph.train(graph.dataset(), "chain", adapter=new, steps=2)
+    saves = [graph.add("SBASave", adapter=link, name="chain") for link in (trained[1], new)]
+    shown = server.run(graph)
+    paths = [saved(server, shown[node.id]) for node in (trained, *saves)]
+    first, copy, untrained = map(load_adapter, paths)
+    assert len(set(paths)) == 3
+    assert same_weights(first, copy) and first.rank == 4
+    assert first.lora_B[0].any() and not untrained.lora_B[0].any()
+
+
+def test_an_edited_caption_makes_the_dataset_run_again(server):
+    file = picture(server.base / "input" / "edited" / "a.png")
+    graph = Graph()
+    dataset = graph.dataset("edited")
+    report = graph.add("PreviewAny", source=[dataset[0], 2])
+    assert "Without a .txt caption" in server.run(graph)[report.id]["text"][0]
+    file.with_suffix(".txt").write_text("a red square")
+    assert "Without a .txt caption" not in server.run(graph)[report.id]["text"][0]
+
+
+def test_a_cancel_keeps_the_work_and_the_base_model(server, base):
+    graph = Graph()
+    graph.train(graph.dataset(), "cancelled", steps=1_000_000, lr=0.01)
+    job, deadline = server.queue(graph), time.monotonic() + 120
+    while not re.search(r"\b[1-9]\d*/1000000", server.log()):
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+    server.request("/interrupt", {})
+    with pytest.raises(WorkflowError, match="SBATrain: cancelled"):
+        server.wait(job)
+    (kept,) = (server.base / "output" / "sba").glob("cancelled_00001_stopped_at_*")
+    assert load_adapter(kept).lora_B[0].any()
+    assert base_is_unchanged(server, base)
+
+
+@pytest.fixture(scope="module")
+def checkpoint(server):
+    write_checkpoint(path := server.base / "models/checkpoints/narrow.safetensors", NARROW_UNET)
+    yield path.name
+    server.request("/free", {"unload_models": True, "free_memory": True})
+
+
+def test_wrong_files_are_named_and_left_as_they_are(server, base, installed):
+    folder = server.base / "models" / "sba"
+    save_file({"lora_unet_a.lora_up.weight": torch.ones(2, 2)}, folder / "lora.safetensors")
+    (folder / "cut.safetensors").write_bytes((folder / installed).read_bytes()[:-100])
+    before = {path: path.read_bytes() for path in folder.glob("*.safetensors")}
+    for name, message in [
+        ("lora.safetensors", "lora.safetensors is a LoRA"),
+        ("cut.safetensors", "cut.safetensors is cut off"),
+        ("gone.safetensors", "no adapter named gone.safetensors"),
+        ("../sba/cut.safetensors", "no adapter named"),
+    ]:
+        graph = Graph()
+        with pytest.raises(WorkflowError, match=message):
+            latents(server, graph, sample(graph, graph.load_adapter(name)[0]))
+    assert {path: path.read_bytes() for path in folder.glob("*.safetensors")} == before
+    assert base_is_unchanged(server, base)
+
+
+@pytest.mark.parametrize(
+    ("folder", "name", "message"),
+    [
+        ("empty", "a", "empty has no picture to train on. The folder is empty"),
+        ("../output", "a", "extra_model_paths.yaml"),
+        ("{base}/output", "a", "extra_model_paths.yaml"),
+        ("demo/dataset", "../a", "cannot be a file's name"),
+        ("demo/dataset", "/a", "cannot be a file's name"),
+        ("demo/dataset", "C:a", "cannot be a file's name"),
+    ],
+)
+def test_bad_folders_and_names_are_refused(server, folder, name, message):
+    (server.base / "input" / "empty").mkdir(exist_ok=True)
+    graph = Graph()
+    # Through a link, which ComfyUI does not check against the list.
+    text = graph.add("PrimitiveString", value=folder.format(base=server.base))[0]
+    linked = graph.add("ComfySwitchNode", switch=True, on_true=text, on_false=text)[0]
+    graph.train(graph.dataset(linked), name, steps=1)
+    with pytest.raises(WorkflowError, match=message):
+        server.run(graph)
+
+
+def test_a_schedule_that_cannot_be_trained_is_refused(server):
+    graph = Graph()
+    lcm = graph.add("ModelSamplingDiscrete", model=graph.model, sampling="lcm", zsnr=False)[0]
+    graph.train(graph.dataset(), "lcm", model=lcm, steps=1)
+    with pytest.raises(WorkflowError, match="noise schedule"):
+        server.run(graph)
+
+
+@pytest.mark.parametrize("stock", [True, False])
+def test_a_model_that_is_not_sdxl_is_refused(server, installed, stock):
+    path = server.base / "models/checkpoints/sd15.safetensors"
+    if not path.exists():
+        shape = {**NARROW_UNET, "transformer_layers_per_block": 1, "cross_attention_dim": 768}
+        unet = empty_unet({**shape, "use_linear_projection": False}, num_classes=None)
+        save_file(random_unet_weights(unet), path)
+    graph = Graph(path.name, stock)
+    graph.add("SBASave", adapter=graph.load_adapter(installed)[1], name="never")
+    with pytest.raises(WorkflowError, match="not SDXL: ComfyUI loaded it as SD15"):
+        server.run(graph)
+
+
+@pytest.mark.parametrize("stock", [True, False])
+def test_a_checkpoint_file_trains_and_samples_behind_either_loader(
+    server, checkpoint, installed, stock
+):
+    picture(server.base / "input" / "one" / "a.png", (64, 64), caption="a red square")
+    graph = Graph(checkpoint, stock)
+    (before,) = latents(server, graph, sample(graph, graph.model, steps=1))
+    node = graph.train(graph.dataset("one"), "narrow", steps=2, lr=0.01)
+    path = saved(server, server.run(graph)[node.id])
+    assert load_adapter(path).metadata["sba_base_model"] == checkpoint
+    models = graph.model, graph.load_adapter(path.name)[0]
+    after, adapted = latents(server, graph, *(sample(graph, model, steps=1) for model in models))
+    assert torch.equal(after, before)
+    assert adapted.isfinite().all() and not torch.allclose(adapted, before, atol=0.01)
+
+    with pytest.raises(WorkflowError, match="made for another model"):
+        latents(server, graph, sample(graph, graph.load_adapter(installed)[0]))
