@@ -16,7 +16,7 @@ from .host import folders
 from .host.backbone import ComfyBackbone
 from .host.loading import load_sdxl
 from .host.progress import NodeProgress
-from .host.sampling import with_adapter
+from .host.sampling import with_adapter, without_adapter
 from .host.workflow import workflow_metadata
 
 
@@ -119,6 +119,8 @@ class SBATrain(io.ComfyNode):
         validation: Dataset | None = None,
         **values: Any,
     ) -> Any:
+        if adapter:  # with both of SBA Loader's outputs connected, it would count twice
+            model = without_adapter(model, adapter)
         settings, backbone = TrainSettings(**values), ComfyBackbone(model, clip, vae)
         start = adapter or UNetAdapter.create(backbone.unet, AdapterSettings(), settings.seed)
         path, workflow = folders.new_adapter_path(name), workflow_metadata(cls.hidden)

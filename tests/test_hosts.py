@@ -174,14 +174,17 @@ def test_the_real_vae_gives_both_hosts_the_same_latents_for_an_fp16_model(new_pi
     )
 
 
-@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
-def test_comfyui_trains_in_16_bits(tmp_path, dtype):
+@pytest.mark.parametrize(("dtype", "computed"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
+def test_comfyui_trains_in_16_bits(tmp_path, dtype, computed):
+    exact, rounded, seen = ComfyBackbone(*load()), ComfyBackbone(*load(dtype=dtype)), set()
+    rounded.unet.module.out.register_forward_hook(lambda _, __, y: seen.add(y.dtype))
     exact, rounded = (
-        fit(ComfyBackbone(*load(dtype=each)), tmp_path / "a.safetensors", steps=2, batch_size=1)
-        for each in ("fp32", dtype)
+        fit(backbone, tmp_path / "a.safetensors", steps=3, batch_size=1)
+        for backbone in (exact, rounded)
     )
+    assert seen == {computed}
     assert rounded.adapter.lora_B[0].any()
-    assert rounded.losses[0] == pytest.approx(exact.losses[0], rel=0.05)
+    assert 0 < min(rounded.losses) <= max(rounded.losses) < 2 * max(exact.losses)
 
 
 @pytest.fixture

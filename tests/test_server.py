@@ -172,6 +172,23 @@ def test_inject_train_and_save_leave_their_inputs_alone(server):
     assert first.lora_B[0].any() and not untrained.lora_B[0].any()
 
 
+def test_a_loaded_adapter_that_is_trained_further_counts_once(server, installed):
+    graph = Graph()
+    loader, dataset = graph.load_adapter(installed), graph.dataset()
+    nodes = [
+        graph.train(dataset, "further", model=model, adapter=loader[1], steps=2)
+        for model in (graph.model, loader[0])
+    ]
+    links = [sample(graph, node[0]) for node in (*nodes, loader)]
+    from_base, from_loader, untrained = latents(server, graph, *links)
+    assert torch.equal(from_base, from_loader)
+    assert not torch.equal(from_base, untrained)
+    graph = Graph()
+    assert torch.equal(
+        latents(server, graph, sample(graph, graph.load_adapter(installed)[0]))[0], untrained
+    )
+
+
 def test_an_edited_caption_makes_the_dataset_run_again(server):
     file = picture(server.base / "input" / "edited" / "a.png")
     graph = Graph()

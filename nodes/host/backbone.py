@@ -57,7 +57,8 @@ class ComfyBackbone:
     def __init__(self, model: Any, clip: Any, vae: Any) -> None:
         self.name, self.unet = name_of(model), view_of_model(model)
         self.schedule = _schedule_of(model)
-        self.device, self.dtype = model.load_device, model.model.get_dtype_inference()
+        self.device = model.load_device
+        self.dtype = model.get_model_object("manual_cast_dtype") or model.model.get_dtype()
         check_differentiable(model)
         if not isinstance(getattr(clip, "cond_stage_model", None), SDXLClipModel):
             raise SBAError("The CLIP is missing or is not SDXL's pair of text encoders.")

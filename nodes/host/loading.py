@@ -30,14 +30,17 @@ def load_sdxl(path: Path, settings: ModelSettings) -> tuple[Any, Any, Any]:
         check_sdxl_folder(path)
         model = diffusers_folder.load_model(path, dtype)
         model.set_attachments(_NAME, path.name)
-        return model, diffusers_folder.load_clip(path, embeddings), diffusers_folder.load_vae(path)
-    model, clip, vae, _ = comfy.sd.load_checkpoint_guess_config(
-        str(path),
-        embedding_directory=embeddings,
-        model_options={"dtype": dtype},
-        disable_dynamic=True,
-    )
-    linear_paths(model)  # refuses a model that is not SDXL
+        clip, vae = diffusers_folder.load_clip(path, embeddings), diffusers_folder.load_vae(path)
+    else:
+        model, clip, vae, _ = comfy.sd.load_checkpoint_guess_config(
+            str(path),
+            embedding_directory=embeddings,
+            model_options={"dtype": dtype},
+            disable_dynamic=True,
+        )
+        linear_paths(model)  # refuses a model that is not SDXL
+    if settings.dtype != "auto" and model.load_device.type == "cpu":
+        model.model.manual_cast_dtype = None  # or ComfyUI would compute in fp32 all the same
     return model, clip, vae
 
 

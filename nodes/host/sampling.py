@@ -19,6 +19,10 @@ from .unet import linear_paths, view_of_model, view_of_unet
 _KEY = "sba"
 
 
+class SBA(torch.nn.ModuleList):
+    """Takes the attributes that ComfyUI sets on what it loads, and names it in the log."""
+
+
 class AdapterWrapper:
     """Must have no `to` method: ComfyUI would call it with the model's dtype, even fp8."""
 
@@ -26,7 +30,7 @@ class AdapterWrapper:
         self.adapter, self.strength = adapter, strength
         self._paths = linear_paths(model)
         self._patcher = comfy.model_patcher.CoreModelPatcher(
-            torch.nn.ModuleList([adapter]), model.load_device, model.offload_device
+            SBA([adapter]), model.load_device, model.offload_device
         )
 
     def models(self) -> list[Any]:
@@ -61,7 +65,7 @@ def with_adapter(model: Any, adapter: UNetAdapter, strength: float = 1.0) -> Any
         wrapper = AdapterWrapper(model, adapter, strength)
         adapted.add_wrapper_with_key(WrappersMP.DIFFUSION_MODEL, _KEY, wrapper)
         adapted.set_model_patch(wrapper, _KEY)
-        if not adapters_on(model):
+        if not model.get_wrappers(WrappersMP.APPLY_MODEL, _KEY):
             adapted.add_wrapper_with_key(WrappersMP.APPLY_MODEL, _KEY, _eagerly)
             adapted.add_callback_with_key(CallbacksMP.ON_PRE_RUN, _KEY, _say_if_compiled)
     return adapted
@@ -69,3 +73,12 @@ def with_adapter(model: Any, adapter: UNetAdapter, strength: float = 1.0) -> Any
 
 def adapters_on(model: Any) -> list[AdapterWrapper]:
     return list(model.get_wrappers(WrappersMP.DIFFUSION_MODEL, _KEY))
+
+
+def without_adapter(model: Any, adapter: UNetAdapter) -> Any:
+    bare = model.clone()
+    for wrapper in adapters_on(model):
+        if wrapper.adapter is adapter:
+            bare.get_wrappers(WrappersMP.DIFFUSION_MODEL, _KEY).remove(wrapper)
+            bare.model_options["transformer_options"]["patches"][_KEY].remove(wrapper)
+    return bare
