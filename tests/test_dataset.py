@@ -142,7 +142,8 @@ def test_links_do_not_lead_out_of_the_root(tmp_path):
     except OSError:
         pytest.skip("this account may not make links")
     (root / "captioned.txt").symlink_to(secret.with_suffix(".txt"))
-    assert sorted(read(root, root).skipped) == ["captioned.png", "link.png"]
+    (root / "up").symlink_to(tmp_path, target_is_directory=True)
+    assert sorted(read(root, root).skipped) == ["captioned.png", "link.png", "up"]
 
 
 def test_the_fingerprint_follows_a_caption(tmp_path):

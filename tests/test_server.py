@@ -199,6 +199,13 @@ def test_an_edited_caption_makes_the_dataset_run_again(server):
     assert "Without a .txt caption" not in server.run(graph)[report.id]["text"][0]
 
 
+def test_a_datasets_root_is_listed_and_read(server):
+    picture(server.base / "datasets" / "Übung" / "初音 (1).png", caption="a red square")
+    graph = Graph()
+    report = graph.add("PreviewAny", source=[graph.dataset("Übung")[0], 2])
+    assert server.run(graph)[report.id]["text"] == ["Pictures: 1\nSizes: 1 at 128x128"]
+
+
 def test_a_cancel_keeps_the_work_and_the_base_model(server, base):
     graph = Graph()
     graph.train(graph.dataset(), "cancelled", steps=1_000_000, lr=0.01)

@@ -50,9 +50,15 @@ def is_listed(name: str) -> bool:
 
 
 def _files(folder: Path) -> Iterator[Path]:
+    """The files, and the links to folders, which are not followed."""
+
+    def refuse(error: OSError) -> None:
+        raise SBAError(f"Cannot read the folder {error.filename}: {error.strerror}.") from error
+
     count = 0
-    for parent, folders, names in os.walk(folder):
+    for parent, folders, names in os.walk(folder, onerror=refuse):
         folders[:] = sorted(filter(is_listed, folders))
+        names += [name for name in folders if Path(parent, name).is_symlink()]
         count += len(names)
         if count > MAX_FILES:
             raise SBAError(f"{folder.name} holds over {MAX_FILES} files. Choose a smaller folder.")
@@ -81,7 +87,8 @@ def read_dataset(
     texts = {_loosely(path): path for path in files if path.suffix.lower() in captions.SUFFIXES}
 
     examples: list[Example] = []
-    skipped: dict[str, str] = {}
+    linked = (path.relative_to(folder).as_posix() for path in files if path.is_dir())
+    skipped = dict.fromkeys(linked, "a link to a folder, which is not followed")
 
     def confined(path: Path) -> Path:
         if root is not None and not Path(os.path.realpath(path)).is_relative_to(root.resolve()):

@@ -7,7 +7,8 @@ from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from ..errors import SBAError
 
-SUFFIXES = {".png", ".jpg", ".jpeg", ".jfif", ".webp", ".avif", ".bmp", ".tif", ".tiff", ".heic"}
+_READ = {".png", ".jpg", ".jpeg", ".jfif", ".webp", ".avif", ".bmp", ".tif", ".tiff", ".gif"}
+SUFFIXES = _READ | {".heic", ".heif", ".jxl"}  # these are named in the report, not passed over
 MAX_PIXELS = 120_000_000
 _FORMATS = ("PNG", "JPEG", "WEBP", "AVIF", "BMP", "TIFF", "GIF")  # never EPS, which runs a program
 
