@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from comfy_api.latest import io, ui
+from comfy_api.latest import io
 
 from ..sba_core.adapter.file import load_adapter, save_adapter
 from ..sba_core.adapter.stacked import UNetAdapter
@@ -114,5 +114,4 @@ class SBASave(io.ComfyNode):
     def execute(cls, adapter: UNetAdapter, name: str) -> Any:
         path = folders.new_adapter_path(name)
         save_adapter(adapter, path, workflow_metadata(cls.hidden))
-        shown = ui.PreviewText(f"Saved {path.name}").as_dict()
-        return io.NodeOutput(ui={**shown, "sba_saved": [{"name": folders.adapter_name(path)}]})
+        return io.NodeOutput(ui=inputs.saved_report(path, f"Saved {path.name}"))

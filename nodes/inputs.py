@@ -1,10 +1,12 @@
 """The sockets and widgets that the nodes share."""
 
+from pathlib import Path
 from typing import Any
 
-from comfy_api.latest import io
+from comfy_api.latest import io, ui
 
 from ..sba_core.settings import Setting, Settings
+from .host.folders import adapter_name
 
 CATEGORY = "SBA"
 Adapter = io.Custom("SBA_ADAPTER")
@@ -42,3 +44,8 @@ def strength() -> Any:
 def file_name() -> Any:
     tooltip = "The file's name in output/sba. A number is added, so nothing is overwritten."
     return io.String.Input("name", default="my_adapter", tooltip=tooltip)
+
+
+def saved_report(path: Path, text: str) -> dict[str, Any]:
+    """What the page shows for a new file. `sba_saved` makes it refresh SBA Loader's list."""
+    return {**ui.PreviewText(text).as_dict(), "sba_saved": [{"name": adapter_name(path)}]}

@@ -128,10 +128,5 @@ class SBATrain(io.ComfyNode):
             outcome = train(
                 backbone, start, dataset, settings, path, validation, progress, workflow
             )
-        saved = {
-            "name": folders.adapter_name(outcome.path),
-            "seconds_per_step": outcome.seconds_per_step,
-            "validation": outcome.validation,
-        }
-        shown = {**ui.PreviewText(outcome.describe()).as_dict(), "sba_saved": [saved]}
+        shown = inputs.saved_report(outcome.path, outcome.describe())
         return io.NodeOutput(with_adapter(model, outcome.adapter), outcome.adapter, ui=shown)

@@ -29,7 +29,6 @@ class ConsoleBars:
 
     def __init__(self) -> None:
         self.phase = ""
-        self.line = ""  # the current bar in words
         self._bar: Any = tqdm(disable=True)
 
     def __call__(self, progress: Progress) -> None:
@@ -38,11 +37,15 @@ class ConsoleBars:
         if progress.loss is not None:
             self._bar.set_postfix(loss=f"{progress.loss:.4f}", refresh=False)
         self._bar.update(progress.done - self._bar.n)
-        words = {"bar_format": "{desc}: {n}/{total}, {remaining} left{postfix}"}
-        self.line = tqdm.format_meter(**{**self._bar.format_dict, **words})
         if progress.done == progress.total:
             self._bar.close()
             self.phase = ""
+
+    @property
+    def line(self) -> str:
+        """The latest bar in words."""
+        words = {"bar_format": "{desc}: {n}/{total}, {remaining} left{postfix}"}
+        return tqdm.format_meter(**{**self._bar.format_dict, **words})
 
     def __enter__(self) -> Listener:
         return self

@@ -109,10 +109,9 @@ def dataset_folder(name: str) -> DatasetFolder:
     # Checked before the disk is touched: on Windows, looking at a network path signs in to it.
     if relative.parts and not relative.anchor and ".." not in relative.parts:
         for root in _dataset_roots():
-            if (root / relative).is_dir() and (root / relative).resolve().is_relative_to(
-                root.resolve()
-            ):
-                return DatasetFolder(root / relative, root)
+            path = root / relative
+            if path.is_dir() and folder_paths.is_within_directory(root, path):
+                return DatasetFolder(path, root)
     if name == _DEMO_DATASET:
         return DatasetFolder(_DEMO / "dataset", _DEMO)
     raise SBAError(

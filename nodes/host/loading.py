@@ -11,7 +11,7 @@ import torch
 from ...sba_core.diffusers.layout import check_sdxl_folder
 from ...sba_core.settings import DTYPES, ModelSettings
 from . import diffusers_folder
-from .unet import linear_paths
+from .unet import check_sdxl
 
 _NAME = "sba_model_name"
 
@@ -38,7 +38,7 @@ def load_sdxl(path: Path, settings: ModelSettings) -> tuple[Any, Any, Any]:
             model_options={"dtype": dtype},
             disable_dynamic=True,
         )
-        linear_paths(model)  # refuses a model that is not SDXL
+        check_sdxl(model)
     if settings.dtype != "auto" and model.load_device.type == "cpu":
         model.model.manual_cast_dtype = None  # or ComfyUI would compute in fp32 all the same
     return model, clip, vae

@@ -14,7 +14,7 @@ from comfy_api.torch_helpers.torch_compile import COMPILE_KEY
 
 from ...sba_core.adapter.attachment import Attachment
 from ...sba_core.adapter.stacked import UNetAdapter
-from .unet import linear_paths, view_of_model, view_of_unet
+from .unet import linear_paths, view_of_unet
 
 _KEY = "sba"
 
@@ -26,9 +26,10 @@ class SBA(torch.nn.ModuleList):
 class AdapterWrapper:
     """Must have no `to` method: ComfyUI would call it with the model's dtype, even fp8."""
 
-    def __init__(self, model: Any, adapter: UNetAdapter, strength: float) -> None:
-        self.adapter, self.strength = adapter, strength
-        self._paths = linear_paths(model)
+    def __init__(
+        self, model: Any, adapter: UNetAdapter, strength: float, paths: dict[str, str]
+    ) -> None:
+        self.adapter, self.strength, self._paths = adapter, strength, paths
         self._patcher = comfy.model_patcher.CoreModelPatcher(
             SBA([adapter]), model.load_device, model.offload_device
         )
@@ -59,10 +60,11 @@ def _say_if_compiled(model: Any) -> None:
 
 
 def with_adapter(model: Any, adapter: UNetAdapter, strength: float = 1.0) -> Any:
-    adapter.check_fits(view_of_model(model))
+    paths = linear_paths(model)
+    adapter.check_fits(view_of_unet(model.model.diffusion_model, paths))
     adapted = model.clone()
     if strength != 0:
-        wrapper = AdapterWrapper(model, adapter, strength)
+        wrapper = AdapterWrapper(model, adapter, strength, paths)
         adapted.add_wrapper_with_key(WrappersMP.DIFFUSION_MODEL, _KEY, wrapper)
         adapted.set_model_patch(wrapper, _KEY)
         if not model.get_wrappers(WrappersMP.APPLY_MODEL, _KEY):

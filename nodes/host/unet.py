@@ -15,8 +15,7 @@ from ...sba_core.errors import SBAError
 _SIZE_CONDITIONING = 6 * 256
 
 
-def linear_paths(model: Any) -> dict[str, str]:
-    """For a MODEL: each linear layer's diffusers name -> its path in ComfyUI's UNet."""
+def check_sdxl(model: Any) -> None:
     base = model.model
     if not isinstance(base, comfy.model_base.SDXL):
         kind = type(getattr(base, "model_config", base)).__name__
@@ -24,6 +23,12 @@ def linear_paths(model: Any) -> dict[str, str]:
             f"This model is not SDXL: ComfyUI loaded it as {kind}. An SBA needs the SDXL base "
             "model or one built on it, such as Pony or Illustrious."
         )
+
+
+def linear_paths(model: Any) -> dict[str, str]:
+    """For a MODEL: each linear layer's diffusers name -> its path in ComfyUI's UNet."""
+    check_sdxl(model)
+    base = model.model
     linears = {p for p, m in base.diffusion_model.named_modules() if hasattr(m, "in_features")}
     keys = comfy.utils.unet_to_diffusers(base.model_config.unet_config)
     pairs = (
