@@ -138,6 +138,23 @@ def test_training_sees_an_adapter_that_is_already_on_the_model(pipeline, tmp_pat
     assert ours != pytest.approx(bare, rel=1e-2)
 
 
+def test_training_sees_a_lora_that_is_already_on_the_model(pipeline, tmp_path):
+    layer, up, down = "up_blocks.1.attentions.1.proj_out", torch.randn(64, 2), torch.randn(2, 64)
+    model, clip, vae = load()
+    lora = {f"unet.{layer}.lora_B.weight": up, f"unet.{layer}.lora_A.weight": down}
+    with torch.inference_mode():
+        patched, _ = comfy.sd.load_lora_for_models(model, None, lora, 0.3, 0)
+    pipeline.unet.get_submodule(layer).weight.data += 0.3 * up @ down
+    backbones = (
+        DiffusersBackbone(pipeline, CPU),
+        ComfyBackbone(patched, clip, vae),
+        ComfyBackbone(model, clip, vae),
+    )
+    expected, ours, bare = (fit(b, tmp_path / "a.safetensors", steps=2).losses for b in backbones)
+    assert ours == pytest.approx(expected, rel=1e-3)
+    assert ours != pytest.approx(bare, rel=1e-2)
+
+
 @pytest.mark.parametrize(
     "caption", ["", "a red circle", "poster (year:2019) wow! embedding:x", "a blue square, " * 40]
 )

@@ -304,5 +304,11 @@ def test_a_checkpoint_file_trains_and_samples_behind_either_loader(
     assert torch.equal(after, before)
     assert adapted.isfinite().all() and not torch.allclose(adapted, before, atol=0.01)
 
+    new = graph.add("SBAInject", model=graph.model, **NEW)[0]
+    applied = graph.add("SBAApply", model=graph.model, adapter=new, strength=1.0)[0]
+    save = graph.add("SBASave", adapter=new, name="narrow_new")
+    assert load_adapter(saved(server, server.run(graph)[save.id])).rank == NEW["rank"]
+    assert torch.equal(latents(server, graph, sample(graph, applied, steps=1))[0], before)
+
     with pytest.raises(WorkflowError, match="made for another model"):
         latents(server, graph, sample(graph, graph.load_adapter(installed)[0]))
