@@ -1,5 +1,6 @@
 """How long jobs report. A listener cancels a job by raising."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,7 @@ class Progress:
     done: int
     total: int
     loss: float | None = None
+    note: str = ""  # something that the user should keep seeing
 
 
 Listener = Callable[[Progress], None]
@@ -28,7 +30,7 @@ class ConsoleBars:
     """A listener that draws one bar for each phase. Use it in a `with` block."""
 
     def __init__(self) -> None:
-        self.phase = ""
+        self.phase, self._note = "", ""
         self._bar: Any = tqdm(disable=True)
 
     def __call__(self, progress: Progress) -> None:
@@ -40,12 +42,15 @@ class ConsoleBars:
         if progress.done == progress.total:
             self._bar.close()
             self.phase = ""
+        if progress.note:
+            self._note = progress.note
+            tqdm.write(progress.note, file=sys.stderr)
 
     @property
     def line(self) -> str:
-        """The latest bar in words."""
+        """The latest bar in words, and the latest note."""
         words = {"bar_format": "{desc}: {n}/{total}, {remaining} left{postfix}"}
-        return tqdm.format_meter(**{**self._bar.format_dict, **words})
+        return f"{tqdm.format_meter(**{**self._bar.format_dict, **words})}\n{self._note}".strip()
 
     def __enter__(self) -> Listener:
         return self

@@ -134,8 +134,36 @@ class TrainSettings(Settings):
         advanced=True,
     )
     checkpointing: str = _setting(
-        "on",
-        "Recompute activations instead of keeping them. off is faster and needs far more memory.",
-        choices=("on", "off"),
+        "auto",
+        "Recompute activations instead of keeping them. auto recomputes only as much as the free "
+        "memory demands, on everything and off nothing.",
+        choices=("auto", "on", "off"),
+        advanced=True,
+    )
+    precision: str = _setting(
+        "auto",
+        "Bits for each weight of the frozen model while it trains. 8 saves 2.2 GB, and auto takes "
+        "it only where 16 cannot fit. Your model is not changed.",
+        choices=("auto", "16", "8"),
+        advanced=True,
+    )
+    memory_limit: float = _setting(
+        0.0,
+        "The most gigabytes that training may take on the card. 0 is all that are free.",
+        between=(0.0, 1000.0),
+        step=0.1,
+        advanced=True,
+    )
+    compile: str = _setting(
+        "auto",
+        "Fuse small operations, and multiply 8-bit weights as integers. Needs Triton, or on a CPU "
+        "a C++ compiler. Untested on a GPU, so auto compiles only for 8 bits on a CPU.",
+        choices=("auto", "on", "off"),
+        advanced=True,
+    )
+    cuda_graphs: bool = _setting(
+        False,
+        "Record each size of batch once and replay it, which spares a fast NVIDIA card the wait "
+        "for Python. Untested on a GPU.",
         advanced=True,
     )

@@ -7,6 +7,8 @@ from harness.environment import ROOT
 from sba_core import UNetAdapter
 from sba_core.diffusers.api import view_of
 from sba_core.settings import AdapterSettings
+from sba_core.training.backbone import Text
+from sba_core.training.cache import Cache, Sample
 
 MINI = ROOT / "demo" / "mini_sdxl"
 DATASET = ROOT / "demo" / "dataset"
@@ -54,3 +56,13 @@ def picture(path, size=(128, 128), colour="red", caption=None):
 def same_weights(a, b):
     pairs = zip(a.parameters(), b.parameters(), strict=True)
     return all(torch.equal(p, q) for p, q in pairs)
+
+
+def random_cache(*shapes):
+    """For the miniature. A shape is samples, height, width and text tokens."""
+    samples = [
+        Sample(torch.randn(4, h, w), Text(torch.randn(text, 64), torch.randn(32)), torch.ones(6))
+        for count, h, w, text in shapes
+        for _ in range(count)
+    ]
+    return Cache(samples, samples[0].text)

@@ -121,3 +121,17 @@ def test_a_matrix_keeps_one_row_of_state():
 def test_impossible_settings_are_refused():
     with pytest.raises(ValueError, match="eps > 0"):
         Adalite(network().parameters(), lr=0.1, eps=0)
+
+
+@pytest.mark.parametrize("options", VARIANTS)
+def test_found_inf_skips_an_update_whole(options):
+    p = nn.Parameter(torch.randn(5, 3))
+    optimizer = Adalite([p], lr=0.03, **options)
+    for skip in (1.0, 0.0, 1.0):
+        before, state = p.clone(), copy.deepcopy(optimizer.state[p])
+        p.grad = torch.randn(5, 3) / (1 - skip)
+        optimizer.found_inf = torch.tensor(skip)
+        optimizer.step()
+        assert torch.equal(p, before) == bool(skip)
+        assert p.isfinite().all()
+    assert_close({**optimizer.state[p], "step": 2}, state)

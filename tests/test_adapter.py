@@ -1,4 +1,5 @@
 import copy
+from contextlib import ExitStack
 
 import pytest
 import reference
@@ -20,7 +21,7 @@ from sba_core import (
 from sba_core.adapter import equation
 from sba_core.diffusers.api import view_of
 from sba_core.settings import AdapterSettings
-from sba_core.training.checkpointing import checkpointed
+from sba_core.training.recompute import Recompute, recompute
 
 EXACT = {"rtol": 1e-9, "atol": 1e-11}
 ALL_LAYERS = {"inject_into_ffn": True, "inject_into_resnet": True}
@@ -95,7 +96,10 @@ def test_checkpointed_equals_plain_with_two_calls_before_one_backward(unet, by):
         plain = backward()
         if by == "diffusers":
             unet.enable_gradient_checkpointing()
-        with checkpointed(view_of(unet).blocks if by == "the loop" else ()):
+        with ExitStack() as undo:
+            if by == "the loop":
+                view = view_of(unet)
+                recompute(undo, view, Recompute(True, blocks=frozenset(range(len(view.blocks)))))
             assert_close(backward(), plain, rtol=0, atol=0)
     assert len(runs) == 2 + 4
 

@@ -31,6 +31,17 @@ def test_train_shows_progress_and_writes_the_adapter(tmp_path, capsys):
     assert str(MINI.parent) not in str(adapter.metadata)
 
 
+def test_speed_ups_that_cannot_run_here_are_left_out_and_named(tmp_path):
+    options = ["--steps", 2, "--precision", 8, "--compile", "on", "--cuda-graphs"]
+    bare = {"CXX": "missing", "CUDA_VISIBLE_DEVICES": "", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
+    command = [SBA, *arguments(tmp_path / "a.safetensors", *options)]
+    done = subprocess.run(command, env=os.environ | bare, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "in 8 bits. Recomputing nothing. Not compiled" in done.stdout
+    assert "No CUDA graphs" in done.stdout
+    assert load_adapter(tmp_path / "a.safetensors").lora_B[0].any()
+
+
 def test_mistakes_get_one_line_and_lose_nothing(tmp_path, capsys):
     (taken := tmp_path / "taken.safetensors").write_text("precious")
     (empty := tmp_path / "empty").mkdir()

@@ -11,7 +11,7 @@ from diffusers import AutoencoderKL, UNet2DConditionModel
 from huggingface_hub import hf_hub_download
 from PIL import Image
 from safetensors.torch import load_file, save_file
-from support import DATASET, MINI, random_adapter, same_weights, unet_inputs
+from support import DATASET, MINI, random_adapter, random_cache, same_weights, unet_inputs
 from torch.testing import assert_close
 
 from harness.checkpoints import SDXL_UNET, SDXL_VAE, empty_unet
@@ -22,6 +22,7 @@ from sba_core.diffusers.api import view_of
 from sba_core.diffusers.backbone import DiffusersBackbone
 from sba_core.settings import AdapterSettings, DatasetSettings, ModelSettings, TrainSettings
 from sba_core.training.cache import encode
+from sba_core.training.fitting import fitted
 from sba_core.training.run import train
 
 CPU = torch.device("cpu")
@@ -108,10 +109,10 @@ def test_checkpointed_equals_plain_and_the_weights_are_only_borrowed(tmp_path):
         for mode in ("on", "off")
     )
     assert same_weights(on, off)
-    with ComfyBackbone(model, clip, vae).denoising():
-        assert [loaded.model.model for loaded in comfy.model_management.current_loaded_models] == [
-            model.model
-        ]
+    backbone = ComfyBackbone(model, clip, vae)
+    backbone.encode_text("")
+    with fitted(backbone, on, random_cache((1, 8, 8, 77)), TrainSettings()):
+        assert not comfy.model_management.current_loaded_models
         for name, p in model.model.named_parameters():
             assert p.data_ptr() == before[name][0].data_ptr()
     for name, p in model.model.named_parameters():

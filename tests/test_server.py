@@ -159,6 +159,21 @@ def test_three_nodes_train_and_the_loader_gives_the_same_picture(server, base):
     assert base_is_unchanged(server, base)
 
 
+def test_the_node_fits_a_memory_limit_says_how_and_leaves_the_model_alone(server, base):
+    def trained(**settings):
+        graph = Graph()
+        node = graph.train(graph.dataset(), "fitted", steps=2, batch_size=8, **settings)
+        return server.run(graph)[node.id]["text"][0]
+
+    assert "as loaded. Recomputing nothing" in trained()
+    assert "as loaded. Recomputing the norms" in trained(memory_limit=0.028)
+    assert "in 8 bits" in trained(precision="8")
+    assert "in 8 bits" in server.log()
+    with pytest.raises(WorkflowError, match=r"8 at 128 x 128 px does not fit.*lower batch_size"):
+        trained(memory_limit=0.005)
+    assert base_is_unchanged(server, base)
+
+
 def test_inject_train_and_save_leave_their_inputs_alone(server):
     graph = Graph()
     new = graph.add("SBAInject", model=graph.model, **NEW)[0]

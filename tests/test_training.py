@@ -18,6 +18,7 @@ from sba_core.training import loop
 from sba_core.training.cache import batches, encode
 from sba_core.training.objective import NoiseSchedule
 from sba_core.training.run import train
+from sba_core.training.step import Batch, noised
 
 CPU = torch.device("cpu")
 
@@ -59,36 +60,22 @@ def test_held_out_loss_falls(run, new_pipeline, dtype, optimizer):
 
 
 def test_checkpointed_equals_plain(run):
-    assert same_weights(run().adapter, run(checkpointing="off").adapter)
+    assert same_weights(run(checkpointing="on").adapter, run(checkpointing="off").adapter)
+    assert same_weights(run().adapter, run(cuda_graphs=True).adapter)  # gradients stay allocated
     assert not same_weights(run().adapter, run(seed=1).adapter)
-
-
-@pytest.mark.parametrize("optimizer", ["adalite", "adalite_published"])
-def test_fused_equals_stepped(run, monkeypatch, optimizer):
-    fused, asked = run(optimizer=optimizer).adapter, []
-
-    def never_fused(adapters, settings, fuse):
-        asked.append(fuse)
-        return recipe.make_optimizer(adapters, settings, False)
-
-    monkeypatch.setattr(loop, "make_optimizer", never_fused)
-    assert same_weights(fused, run(optimizer=optimizer).adapter)
-    assert asked == [True]
 
 
 def test_accumulation_equals_a_larger_batch(run, tmp_path, monkeypatch):
     for index, colour in enumerate(["red", "blue", "green", "white"]):
         picture(tmp_path / "four" / f"{index}.png", (64, 64), colour, colour)
     dataset = read_dataset(tmp_path / "four", DatasetSettings())
-    losses = loop.sample_losses
 
-    def with_fixed_noise(backbone, batch, *_):
+    def with_fixed_noise(backbone, samples, *_):
         t = torch.tensor([500])
-        return torch.cat(
-            [losses(backbone, [s], t, torch.Generator().manual_seed(0)) for s in batch]
-        )
+        each = (noised(backbone, [s], t, torch.Generator().manual_seed(0)) for s in samples)
+        return Batch(*map(torch.cat, zip(*each, strict=True)))
 
-    monkeypatch.setattr(loop, "sample_losses", with_fixed_noise)
+    monkeypatch.setattr(loop, "noised", with_fixed_noise)
     common = {"dataset": dataset, "caption_dropout": 0, "steps": 3}
     whole, parts = run(batch_size=4, **common), run(batch_size=3, accumulation=2, **common)
     assert parts.losses == pytest.approx(whole.losses, rel=1e-3)
@@ -100,13 +87,13 @@ def test_fp16_scales_the_loss_and_redoes_a_step_that_overflows(run, new_pipeline
 
     def overflow_once(gradient):
         scaled.append(gradient.abs().max().item())
-        return gradient * torch.inf if len(scaled) == 1 else gradient
+        return gradient * torch.inf if len(scaled) == 2 else gradient  # the first is the trial
 
     pipeline.unet.conv_out.register_forward_hook(
         lambda _, __, y: y.register_hook(overflow_once) and None
     )
     outcome = run(pipeline, read_dataset(tmp_path / "one", DatasetSettings()), steps=3)
-    assert len(outcome.losses) == 3 < len(scaled)
+    assert len(outcome.losses) == 3 < len(scaled) - 1
     assert min(scaled) > 1
     assert outcome.adapter.is_finite()
     assert outcome.adapter.lora_B[0].any()
@@ -116,26 +103,27 @@ class Cancelled(BaseException):
     pass
 
 
+def cancel_after_step_2(progress):
+    if progress.loss is not None and progress.done == 2:
+        raise Cancelled
+
+
 def test_a_cancel_in_backward_keeps_the_last_whole_step(run, pipeline, tmp_path):
-    def cancel_between_steps(progress):
-        if progress.loss is not None and progress.done == 2:
-            raise Cancelled
-
     with pytest.raises(Cancelled):
-        run(listener=cancel_between_steps)
+        run(listener=cancel_after_step_2)
 
-    # The first adapted block is the last to be recomputed: its sixth run ends step 3's backward.
+    # The first adapted block is recomputed last. After the trial, its eighth run ends step 3.
     calls, base = [], pipeline.unet(**unet_inputs()).sample
 
     def cancel_in_backward(*_):
         calls.append(1)
-        if len(calls) == 6:
+        if len(calls) == 8:
             raise Cancelled
 
     block = pipeline.unet.down_blocks[1].attentions[0].transformer_blocks[0]
     block.norm1.register_forward_hook(cancel_in_backward)
     with pytest.raises(Cancelled):
-        run(pipeline)
+        run(pipeline, checkpointing="on")
 
     between, within = sorted((tmp_path / "out").iterdir())
     assert between.name == "a_stopped_at_2.safetensors"
@@ -155,10 +143,8 @@ def test_nan_stops_the_run_and_keeps_the_last_good_step(run, pipeline, tmp_path)
     assert load_adapter(kept).metadata["sba_steps"] == "1"
 
 
-@pytest.mark.parametrize("steps", [3, 5])
-def test_a_nan_gradient_falls_back_to_the_last_snapshot(
-    run, pipeline, tmp_path, monkeypatch, steps
-):
+@pytest.mark.parametrize("optimizer", ["adalite", "adalite_published", "adamw"])
+def test_a_nan_gradient_never_reaches_the_weights(run, pipeline, tmp_path, optimizer):
     def poison(_, __, y):
         y.register_hook(lambda gradient: gradient * torch.nan)
 
@@ -166,12 +152,12 @@ def test_a_nan_gradient_falls_back_to_the_last_snapshot(
         if progress.loss is not None and progress.done == 2:
             pipeline.unet.conv_out.register_forward_hook(poison)
 
-    monkeypatch.setattr("sba_core.training.run.SNAPSHOT_STEPS", 1)
-    with pytest.raises(SBAError, match="no longer a number"):
-        run(pipeline, listener=poison_after_step_2, steps=steps)
-    (kept,) = (tmp_path / "out").iterdir()
-    assert kept.name == "a_stopped_at_2.safetensors"
-    assert load_adapter(kept).lora_B[0].any()
+    with pytest.raises(Cancelled):
+        run(listener=cancel_after_step_2, optimizer=optimizer)
+    with pytest.raises(SBAError, match="no longer a number at step 3"):
+        run(pipeline, listener=poison_after_step_2, optimizer=optimizer)
+    cancelled, poisoned = map(load_adapter, sorted((tmp_path / "out").iterdir()))
+    assert same_weights(cancelled, poisoned)
 
 
 def test_files_are_never_overwritten_and_hold_the_recipe(run):
@@ -195,8 +181,8 @@ def test_the_encoders_are_gone_before_the_first_step(new_pipeline):
     encoders = [weakref.ref(pipeline.components[n]) for n in ("vae", "text_encoder_2")]
     backbone = DiffusersBackbone(pipeline, CPU)
     del pipeline
-    with backbone.denoising():
-        assert [encoder() for encoder in encoders] == [None, None]
+    assert backbone.make_room() > 0
+    assert [encoder() for encoder in encoders] == [None, None]
 
 
 def test_the_unet_gets_each_pictures_own_sizes(run, pipeline, mixed):

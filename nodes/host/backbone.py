@@ -18,7 +18,7 @@ from ...sba_core.training.backbone import Text
 from ...sba_core.training.objective import NoiseSchedule
 from .loading import name_of
 from .sampling import adapters_on
-from .trainable import check_differentiable, trainable
+from .trainable import alone, check_differentiable, patched
 from .unet import view_of_model
 
 
@@ -77,10 +77,15 @@ class ComfyBackbone:
         context, pooled = self._clip.encode_from_tokens(tokens, return_pooled=True)
         return Text(context[0], pooled[0])
 
+    def make_room(self) -> int:
+        self._model, free = alone(self._model)
+        self.unet = view_of_model(self._model)
+        return free
+
     @contextmanager
-    def denoising(self) -> Iterator[None]:
-        with trainable(self._model) as model, ExitStack() as earlier:
-            self.unet = view_of_model(model)
+    def denoising(self, whole: bool) -> Iterator[None]:
+        model = self._model
+        with patched(model, self.device if whole else model.offload_device), ExitStack() as earlier:
             for wrapper in adapters_on(model):  # a direct call of the UNet skips its wrappers
                 frozen = wrapper.adapter.copy().requires_grad_(False).to(self.device)
                 earlier.enter_context(Attachment(frozen, self.unet, wrapper.strength))

@@ -1,4 +1,4 @@
-"""Lending a MODEL's UNet to autograd, and giving it back unchanged."""
+"""Taking a MODEL out of ComfyUI's memory management for a run, and giving it back unchanged."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,37 +20,30 @@ def check_differentiable(model: Any) -> None:
         )
 
 
+@torch.inference_mode()  # as in any node: the weights that it touches were made there
+def alone(model: Any) -> tuple[Any, int]:
+    """Unload every model. Return a clone that can be trained, and its device's free bytes."""
+    management.unload_all_models()
+    # Dynamic VRAM streams weights through buffers that it reuses before backward reads them.
+    # Turning it off rereads the checkpoint, unless SBA Load SDXL loaded it.
+    clone = model.clone(disable_dynamic=True)
+    management.unload_all_models()  # a reread may have loaded it
+    management.soft_empty_cache()
+    free = management.get_free_memory(clone.load_device) - management.extra_reserved_memory()
+    return clone, int(free)
+
+
 @contextmanager
-def _outside_inference_mode(unet: nn.Module) -> Iterator[None]:
-    """Backward refuses tensors made in inference mode, so stand in aliases of their memory."""
-    owned = [(m, *named) for m in unet.modules() for named in m.named_parameters(recurse=False)]
+def patched(model: Any, device: torch.device) -> Iterator[None]:
+    """Within the `with`, the model's weights are on `device`, with its LoRAs applied."""
+    was_training = management.in_training
     try:
-        for module, name, p in owned:
-            alias = torch.empty(0, dtype=p.dtype, device=p.device)
-            alias.set_(p.untyped_storage(), p.storage_offset(), p.shape, p.stride())
-            module.register_parameter(name, nn.Parameter(alias, requires_grad=False))
+        with torch.inference_mode():
+            model.patch_model(device)
+        management.in_training = True
         yield
-    finally:
-        for module, name, p in owned:
-            module.register_parameter(name, p)
-
-
-@contextmanager
-def trainable(model: Any) -> Iterator[Any]:
-    """Yield a clone whose UNet is whole on its device, alone there, with its LoRAs applied."""
-    with torch.inference_mode():  # as in any node: the weights that it patches were made there
-        management.unload_all_models()
-        # Dynamic VRAM streams weights through buffers that it reuses before backward reads them.
-        # Turning it off rereads the checkpoint, unless SBA Load SDXL loaded it.
-        clone = model.clone(disable_dynamic=True)
-        management.load_models_gpu([clone], force_full_load=True)
-    was_training, management.in_training = management.in_training, True
-    try:
-        with _outside_inference_mode(clone.model.diffusion_model):
-            yield clone
     finally:
         management.in_training = was_training
         with torch.inference_mode():
-            if clone.model is not model.model:
-                management.unload_all_models()
+            model.unpatch_model(model.offload_device)
         management.soft_empty_cache()

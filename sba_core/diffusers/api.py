@@ -1,5 +1,6 @@
 """The article's API, on a diffusers UNet."""
 
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from ..adapter.call import AdapterCall
 from ..adapter.stacked import UNetAdapter
 from ..adapter.unet import CallInputs, UNetView
 from ..errors import SBAError
+from ..frozen.layers import speed_up
 from ..optim.recipe import make_optimizer
 from ..settings import AdapterSettings, TrainSettings
 
@@ -79,12 +81,14 @@ def inject_sba_into_diffusers_unet(
     inject_into_ffn: bool = AdapterSettings.inject_into_ffn,
     inject_into_resnet: bool = AdapterSettings.inject_into_resnet,
 ) -> UNetAdapter:
-    """Freeze the UNet, attach a new adapter and return it."""
+    """Freeze the UNet, speed up its backward, attach a new adapter and return it."""
     settings = AdapterSettings(rank, num_bases, inject_into_ffn, inject_into_resnet)
     view = view_of(unet)
     adapter = UNetAdapter.create(view, settings)
     unet.requires_grad_(False)
     _Following(adapter, view).uncentred = True
+    if _INJECTED not in vars(unet):
+        speed_up(ExitStack(), unet)
     vars(unet).setdefault(_INJECTED, []).append(adapter)
     return adapter
 

@@ -1,11 +1,11 @@
 """The training backbone over a diffusers pipeline."""
 
 import gc
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 from torch import Tensor
 
@@ -17,6 +17,7 @@ from .api import view_of
 from .layout import check_sdxl_folder, weights_variant
 
 _CHUNK = 75
+_RESERVE = 500_000_000  # bytes of a card, for the desktop and for kernels not yet loaded
 
 
 def _dtype_for(settings: ModelSettings, device: torch.device) -> torch.dtype:
@@ -81,12 +82,17 @@ class DiffusersBackbone:
         context = torch.cat([output.hidden_states[-2] for output in outputs], -1)
         return Text(context.flatten(0, 1), outputs[1].text_embeds[0])
 
-    @contextmanager
-    def denoising(self) -> Iterator[None]:
-        del self._vae, self._encoders
+    def make_room(self) -> int:
+        self._vae, self._encoders = None, []
         gc.collect()
-        self._unet.to(self.device)
-        yield
+        if self.device.type not in ("cuda", "xpu"):  # the others share the system's memory
+            return psutil.virtual_memory().available
+        backend = torch.get_device_module(self.device)
+        backend.empty_cache()
+        return backend.mem_get_info(self.device)[0] - _RESERVE
+
+    def denoising(self, whole: bool) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def embed_time(self, timesteps: Tensor) -> Tensor:
         return self.unet.time_mlp(self._unet.time_proj(timesteps).to(self.dtype))

@@ -27,6 +27,9 @@ class Adalite(torch.optim.Optimizer):
     unscale the gradients first.
     """
 
+    # As in torch's fused optimizers: while this scalar is not 0, an update changes no tensor.
+    found_inf: Tensor | None = None
+
     def __init__(
         self,
         params: ParamsT,
@@ -101,7 +104,14 @@ class Adalite(torch.optim.Optimizer):
         theta, g = p.to(dtype), p.grad.to(dtype)
         if not isinstance(p, StackedParameter):
             theta, g = torch.atleast_1d(theta)[None], torch.atleast_1d(g)[None]
-        p.sub_(_direction(theta, g, state, group).reshape(p.shape), alpha=group["lr"])
+        before = dict(state)
+        m = _direction(theta, g, state, group)
+        if self.found_inf is not None:
+            skip = self.found_inf.bool()
+            for key in state.keys() - {"step"}:
+                state[key] = torch.where(skip, before.get(key, 0.0), state[key])
+            m.masked_fill_(skip, 0)
+        p.sub_(m.reshape(p.shape), alpha=group["lr"])
 
 
 def _step_in_backward(owner: weakref.ref[Adalite], group: int, p: Tensor) -> None:

@@ -11,16 +11,16 @@ from .adalite import ADAPTER_PRESET, Adalite
 
 
 def make_optimizer(
-    adapters: Sequence[UNetAdapter], settings: TrainSettings, fused: bool = False
+    adapters: Sequence[UNetAdapter], settings: TrainSettings
 ) -> torch.optim.Optimizer:
     """Two parameter groups: the projections and banks at `lr`, then the gates at `lr_gate`."""
     gates = [p for a in adapters for p in (a.gate_weight, a.gate_bias)]
     rest = [p for a in adapters for p in (*a.lora_A, *a.lora_B, a.basis_bank)]
     groups: list[dict[str, Any]] = [{"params": rest}, {"params": gates, "lr": settings.lr_gate}]
     if settings.optimizer == "adamw":
-        return torch.optim.AdamW(groups, settings.lr)
+        return torch.optim.AdamW(groups, settings.lr, fused=True)  # only this one obeys found_inf
     preset = ADAPTER_PRESET if settings.optimizer == "adalite" else {}
-    return Adalite(groups, settings.lr, fused=fused, **preset)
+    return Adalite(groups, settings.lr, **preset)
 
 
 def rate_factor(done: int, settings: TrainSettings) -> float:

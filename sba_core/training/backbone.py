@@ -16,7 +16,7 @@ class Text(NamedTuple):
 
 
 class Backbone(Protocol):
-    """A model in three phases: encode the pictures, encode the captions, then `denoising()`."""
+    """A model in phases: encode the pictures, encode the captions, make room, denoise."""
 
     name: str  # for the adapter's metadata; empty when unknown
     unet: UNetView
@@ -30,8 +30,11 @@ class Backbone(Protocol):
     def encode_text(self, caption: str) -> Text:
         """The caption as literal text, in chunks of 75 tokens."""
 
-    def denoising(self) -> AbstractContextManager[None]:
-        """Unload the encoders and ready the frozen UNet for backward. `unet` may be replaced."""
+    def make_room(self) -> int:
+        """Unload the encoders, and return the device's free bytes. `unet` may be replaced."""
+
+    def denoising(self, whole: bool) -> AbstractContextManager[None]:
+        """Ready the UNet's weights for training. Only if `whole` may they move to the device."""
 
     def embed_time(self, timesteps: Tensor) -> Tensor:
         """[b] -> t_emb [b, t_dim]."""

@@ -62,14 +62,29 @@ def encode(backbone: Backbone, examples: Sequence[Example], listener: Listener =
     return Cache(samples, texts[""])
 
 
+def _alike(cache: Cache) -> list[list[Sample]]:
+    """The samples that can share a batch."""
+    groups = defaultdict(list)
+    for sample in cache.samples:
+        groups[sample.latent.shape, sample.text.context.shape].append(sample)
+    return list(groups.values())
+
+
+def one_batch_of_each_shape(cache: Cache, size: int) -> list[list[Sample]]:
+    """A group gives full batches, and one of what is left over."""
+    return [
+        samples[:count]
+        for samples in _alike(cache)
+        for count in {min(size, len(samples)), len(samples) % size} - {0}
+    ]
+
+
 def batches(cache: Cache, size: int, caption_dropout: float, rng: Random) -> Iterator[list[Sample]]:
     """Endless epochs that each hold every sample once. A batch's samples share their shapes."""
-    alike = defaultdict(list)
-    for sample in cache.samples:
-        alike[sample.latent.shape, sample.text.context.shape].append(sample)
+    alike = _alike(cache)
     while True:
         epoch = []
-        for samples in alike.values():
+        for samples in alike:
             rng.shuffle(samples)
             epoch += [samples[start : start + size] for start in range(0, len(samples), size)]
         rng.shuffle(epoch)

@@ -13,7 +13,6 @@ from uuid import uuid4
 
 import torch
 
-from ..adapter.attachment import Attachment
 from ..adapter.file import save_adapter
 from ..adapter.stacked import UNetAdapter
 from ..data.folder import Dataset, Example
@@ -23,11 +22,10 @@ from ..settings import TrainSettings
 from . import loop
 from .backbone import Backbone
 from .cache import Cache, Sample, encode
-from .checkpointing import checkpointed
+from .fitting import fitted
+from .step import Backward
 
 logger = logging.getLogger("sba")
-
-SNAPSHOT_STEPS = 50
 
 
 @dataclass(frozen=True)
@@ -37,10 +35,12 @@ class Outcome:
     losses: list[float]
     seconds_per_step: float  # the median
     validation: list[float]  # before and after training; empty without held-out pictures
+    plan: str  # how it was fitted into memory
 
     def describe(self) -> str:
         pace = self.seconds_per_step
         lines = [f"Saved {self.path.name}", f"Steps: {len(self.losses)}, at {pace:.3g} s each"]
+        lines.append(self.plan)
         if self.validation:
             lines.append("Held-out loss: {:.4f} before, {:.4f} after".format(*self.validation))
         return "\n".join(lines)
@@ -95,19 +95,19 @@ def train(
     try:
         run.fit(dataset.examples, validation.examples if validation else ())
     except BaseException as error:
-        adapter, steps = run.last_good()
-        if steps:
-            kept = save(adapter, steps, output.with_stem(f"{output.stem}_stopped_at_{steps}"))
+        if (steps := len(run.losses)) and run.adapter.is_finite():
+            kept = save(run.adapter, steps, output.with_stem(f"{output.stem}_stopped_at_{steps}"))
             logger.warning("Training stopped. The adapter so far is saved as %s", kept)
         if isinstance(error, torch.OutOfMemoryError):
             raise SBAError(
-                "The card ran out of memory. Turn checkpointing on, or lower the batch size or "
-                "the dataset's resolution."
+                "The card ran out of memory. Close other programs that use it, set checkpointing "
+                "to on, or lower the dataset's resolution."
             ) from error
         raise
     adapter = run.adapter.copy()  # folded as in the file, so that both give the same pixels
     path = save(adapter, settings.steps, output)
-    return Outcome(adapter, path, run.losses, statistics.median(run.seconds), run.validation)
+    pace = statistics.median(run.seconds)
+    return Outcome(adapter, path, run.losses, pace, run.validation, run.plan)
 
 
 class _Run:
@@ -121,40 +121,28 @@ class _Run:
         self.losses: list[float] = []
         self.seconds: list[float] = []
         self.validation: list[float] = []
-        self._snapshot = adapter, 0
-
-    def last_good(self) -> tuple[UNetAdapter, int]:
-        """An adapter and its step. A fused step applies a NaN gradient before anything sees it."""
-        return (self.adapter, len(self.losses)) if self.adapter.is_finite() else self._snapshot
+        self.plan = ""
 
     def fit(self, examples: tuple[Example, ...], held_out: tuple[Example, ...]) -> None:
-        backbone, adapter = self._backbone, self.adapter
+        backbone, adapter, settings = self._backbone, self.adapter, self._settings
         both = encode(backbone, examples + held_out, self._listener)
         cache = replace(both, samples=both.samples[: len(examples)])
-        try:
-            with backbone.denoising(), Attachment(adapter.to(backbone.device), backbone.unet):
-                adapter.centre_gates(loop.mean_gate_input(backbone, cache))
-                self._validate(both.samples[len(examples) :])
-                self._take_steps(cache)
-                self._validate(both.samples[len(examples) :])
-        finally:
-            adapter.zero_grad()
-            adapter.cpu()
+        with fitted(backbone, adapter, cache, settings, self._listener) as (plan, backward):
+            self.plan = plan.describe(settings)
+            adapter.centre_gates(loop.mean_gate_input(backbone, cache))
+            self._validate(both.samples[len(examples) :])
+            self._take_steps(cache, backward)
+            self._validate(both.samples[len(examples) :])
 
-    def _take_steps(self, cache: Cache) -> None:
-        backbone, settings = self._backbone, self._settings
+    def _take_steps(self, cache: Cache, backward: Backward) -> None:
+        settings = self._settings
         self._listener(Progress(TRAINING, 0, settings.steps))
-        with (
-            checkpointed(backbone.unet.blocks if settings.checkpointing == "on" else ()),
-            closing(loop.steps(backbone, self.adapter, cache, settings)) as steps,
-        ):
+        with closing(loop.steps(self._backbone, self.adapter, cache, settings, backward)) as steps:
             started = time.perf_counter()
             for done, loss in enumerate(steps, 1):
                 self.losses.append(loss)
                 self.seconds.append(time.perf_counter() - started)
                 started = time.perf_counter()
-                if done % SNAPSHOT_STEPS == 0 and self.adapter.is_finite():
-                    self._snapshot = self.adapter.copy().cpu(), done
                 self._listener(Progress(TRAINING, done, settings.steps, loss))
 
     def _validate(self, samples: list[Sample]) -> None:

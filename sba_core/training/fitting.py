@@ -1,0 +1,118 @@
+"""Getting a model onto its device to train: plan, try the largest batch, fall back."""
+
+import gc
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from ..adapter.attachment import Attachment
+from ..adapter.stacked import UNetAdapter
+from ..frozen.layers import speed_up
+from ..frozen.regions import few_kernels
+from ..frozen.weights import lend
+from ..progress import Listener, Progress, ignore
+from ..settings import TrainSettings
+from .backbone import Backbone
+from .cache import Cache, Sample, one_batch_of_each_shape
+from .footprint import Shape
+from .graphs import Graphed
+from .planner import Plan, Planner
+from .recompute import recompute
+from .step import Backward, Batch, Step, backward, noised
+
+logger = logging.getLogger("sba")
+
+FITTING = "Fitting into memory"
+
+
+@contextmanager
+def fitted(
+    backbone: Backbone,
+    adapter: UNetAdapter,
+    cache: Cache,
+    settings: TrainSettings,
+    listener: Listener = ignore,
+) -> Iterator[tuple[Plan, Backward]]:
+    """Within the `with`, the adapter is attached, and the largest batch is known to fit."""
+    listener(Progress(FITTING, 0, 1))
+    examples = {_shape(b): b for b in one_batch_of_each_shape(cache, settings.batch_size)}
+    planner = Planner(backbone, adapter, examples, settings, backbone.make_room())
+    examples = {planner.largest: examples[planner.largest], **examples}
+    for plan in planner.plans():
+        with ExitStack() as undo:
+            try:
+                _arrange(undo, backbone, adapter, plan)
+                tried = _try(undo, backbone, adapter, examples, settings, plan)
+            except torch.OutOfMemoryError:
+                logger.warning("This ran out of memory. %s", plan.describe(settings))
+            else:
+                listener(Progress(FITTING, 1, 1, note=plan.describe(settings)))
+                yield plan, tried
+                return
+        gc.collect()  # the failed step's activations
+
+
+def _shape(batch: list[Sample]) -> Shape:
+    _, height, width = batch[0].latent.shape
+    return Shape(len(batch), height, width, len(batch[0].text.context))
+
+
+def _arrange(undo: ExitStack, backbone: Backbone, adapter: UNetAdapter, plan: Plan) -> None:
+    device = backbone.device
+    undo.enter_context(at_most(plan.room - plan.resident, device))
+    if plan.compiled:
+        undo.enter_context(few_kernels())
+    undo.enter_context(backbone.denoising(whole=not plan.eight_bit))
+    unet = backbone.unet
+    lend(undo, unet, device, backbone.dtype, plan.eight_bit, plan.integers)
+    speed_up(undo, unet.module, plan.compiled)
+    recompute(undo, unet, plan.recompute)
+    undo.callback(adapter.cpu)
+    undo.callback(adapter.zero_grad)
+    undo.enter_context(Attachment(adapter.to(device), unet))
+
+
+@contextmanager
+def at_most(more: int, device: torch.device) -> Iterator[None]:
+    """Make torch fail beyond `more` new bytes. Windows would spill into RAM, many times slower."""
+    if device.type != "cuda":
+        yield
+        return
+    with torch.cuda.device(device):
+        torch.cuda.empty_cache()
+        total = torch.cuda.get_device_properties(device).total_memory
+        before = min(torch.cuda.get_per_process_memory_fraction(), 1.0)
+        share = (torch.cuda.memory_reserved() + more) / total
+        torch.cuda.set_per_process_memory_fraction(min(before, share))
+        try:
+            yield
+        finally:
+            torch.cuda.set_per_process_memory_fraction(before)
+
+
+def _try(
+    undo: ExitStack,
+    backbone: Backbone,
+    adapter: UNetAdapter,
+    examples: Mapping[Shape, list[Sample]],
+    settings: TrainSettings,
+    plan: Plan,
+) -> Backward:
+    """Take a step on the first example that changes nothing, not even a random stream."""
+
+    def batch(samples: list[Sample]) -> Batch:
+        t = torch.full((len(samples),), len(backbone.schedule) // 2)
+        return noised(backbone, samples, t, torch.Generator())
+
+    run: Backward = partial(backward, backbone)
+    if plan.graphs:
+        inputs = [(torch.ones((), device=backbone.device), *batch(s)) for s in examples.values()]
+        run = undo.enter_context(closing(Graphed(run, inputs)))
+    step = Step(backbone, adapter, replace(settings, lr=0.0, lr_gate=0.0), run)
+    step.reserve_state()
+    step([batch(next(iter(examples.values())))] * min(settings.accumulation, 2))
+    return run

@@ -1,0 +1,142 @@
+"""A training step's peak memory, worked out from shapes alone.
+
+Backward visits the blocks last to first. At each it holds what the earlier ones kept, all of this
+one's activations, and a few gradients of their size.
+"""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from ..adapter.stacked import UNetAdapter
+from ..adapter.unet import UNetView
+from ..settings import TrainSettings
+from .recompute import Recompute
+
+_PLACE = re.compile(r"(down|mid|up)_blocks?\.(?:(\d+)\.)?(attentions|resnets)\.(\d+)\.")
+_PARTS = ("down", "mid", "up")
+
+
+class Shape(NamedTuple):
+    """Of a batch."""
+
+    samples: int
+    height: int  # of the latent
+    width: int
+    text: int  # tokens
+
+
+@dataclass(frozen=True)
+class Block:
+    """Sizes are bytes."""
+
+    index: int  # in `unet.blocks`
+    width: int
+    is_transformer: bool
+    input: int  # kept even when the block is recomputed
+    norms: int
+    feed_forward: int
+    rest: int
+    working: int  # the gradients in flight during its backward
+    skip: int = 0  # a gradient that waits for the UNet's down path once backward has passed
+
+    @property
+    def whole(self) -> int:
+        return self.input + self.norms + self.feed_forward + self.rest
+
+    def kept(self, recompute: Recompute) -> int:
+        if self.index in recompute.blocks:
+            return self.input
+        dropped = self.feed_forward * (self.index in recompute.feed_forwards)
+        return self.whole - dropped - self.norms * recompute.norms
+
+
+class _Place(NamedTuple):
+    """Sorts in the order that the blocks run."""
+
+    part: int
+    stage: int
+    position: int
+    is_transformer: bool
+
+    @classmethod
+    def of(cls, layer_name: str) -> "_Place":
+        if not (found := _PLACE.match(layer_name)):  # an embedding, which precedes every block
+            return cls(0, 0, 0, False)
+        part, stage, kind, position = found.groups()
+        return cls(_PARTS.index(part), int(stage or 0), int(position), kind == "attentions")
+
+
+def _blocks(unet: UNetView, adapter: UNetAdapter, shape: Shape, size: int) -> Iterator[Block]:
+    """In running order, from the first adapted one: no gradient passes through those before."""
+    names = {linear: name for name, linear in unet.linears.items()}
+    linears = [[m for m in block.modules() if m in names] for block in unet.blocks]
+    places = [_Place.of(names[inside[0]]) for inside in linears]
+    deepest = max(place.stage for place in places)
+    adapted = {layer.name for layer in adapter.layers}
+    first = min(map(_Place.of, adapted))
+
+    previous = None
+    for place, index in sorted((p, i) for i, p in enumerate(places) if p >= first):
+        halvings = (place.stage, deepest, deepest - place.stage)[place.part]
+        pixels = -(-shape.height >> halvings) * -(-shape.width >> halvings)
+        channel = shape.samples * pixels * size
+        block: Any = unet.blocks[index]
+        if not place.is_transformer:
+            norms = [m for m in block.modules() if isinstance(m, nn.GroupNorm)]
+            x, h = (norm.num_channels * channel for norm in norms)
+            skip = x * (_PARTS[place.part] == "up")
+            yield Block(index, norms[0].num_channels, False, x, x + h, 0, h, x + 2 * h, skip)
+            continue
+        width, inner = block.ff.net[2].out_features, block.ff.net[2].in_features * channel
+        x, text = width * channel, width * shape.samples * shape.text * size
+        in_ff = names[block.ff.net[2]] in adapted
+        hidden = 2 * adapter.rank * channel * sum(names[m] in adapted for m in linears[index])
+        # A stack of blocks also keeps the inputs of its own norm and its two projections.
+        around, previous = 3 * x * (place != previous), place
+        # The rest is two residuals, q, k and v, the second q, both attentions' results, and
+        # the text's k and v.
+        rest = 8 * x + 2 * text + hidden
+        norms_kept, ff = (2 + in_ff) * x, (2 + in_ff) * inner
+        yield Block(index, width, True, x + around, norms_kept, ff, rest, 5 * inner + x)
+
+
+class Footprint:
+    """Everything that a step puts on the device, other than the UNet's weights."""
+
+    def __init__(
+        self,
+        unet: UNetView,
+        adapter: UNetAdapter,
+        shape: Shape,
+        dtype: torch.dtype,
+        settings: TrainSettings,
+    ) -> None:
+        size = dtype.itemsize
+        self.shape, self.blocks = shape, list(_blocks(unet, adapter, shape, size))
+
+        stacks = [p.nbytes for p in adapter.parameters()]
+        weights = sum(stacks)
+        state = 2 * weights if settings.optimizer == "adamw" else weights // 12
+        self._always = weights + state
+        # Each call folds the mixing into one lora_A for each sample, and casts lora_B.
+        down = [shape.samples * p.numel() for p in adapter.lora_A]
+        self._call = size * (sum(down) + sum(p.numel() for p in adapter.lora_B))
+        if settings.accumulation > 1 or settings.cuda_graphs:
+            self._always += weights  # the gradients so far
+        # Backward ends by unfolding in fp32, and then comes the update.
+        self._ending = weights + max(self._call + 8 * max(down), 2 * max(stacks))
+
+    def peak(self, recompute: Recompute) -> int:
+        held = sum(block.skip for block in self.blocks)
+        peak = self._ending
+        for done, block in enumerate(self.blocks):
+            held -= block.skip
+            gradients = self._call * (len(self.blocks) - done) // len(self.blocks)
+            peak = max(peak, self._call + gradients + held + block.whole + block.working)
+            held += block.kept(recompute)
+        return self._always + peak

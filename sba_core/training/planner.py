@@ -1,0 +1,150 @@
+"""Choosing the base model's precision, and how much to recompute, for the memory there is."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import nn
+
+from ..adapter.stacked import UNetAdapter
+from ..errors import SBAError
+from ..frozen.int8 import has_fast_integers
+from ..frozen.regions import can_compile
+from ..frozen.weights import quantisable
+from ..settings import TrainSettings
+from .backbone import Backbone
+from .footprint import Block, Footprint, Shape
+from .recompute import Recompute
+
+_FILL = 0.95  # of the room, while there is still something left to recompute
+_RETREAT = 0.9  # of a plan that did not fit
+
+
+@dataclass(frozen=True)
+class Plan:
+    eight_bit: bool
+    compiled: bool
+    integers: bool  # whether 8-bit matmuls run on integers
+    graphs: bool
+    recompute: Recompute
+    peak: int  # predicted bytes on the device, with the UNet's weights
+    room: int  # bytes that it may reach
+    resident: int  # bytes of `peak` that are on the device already
+
+    def describe(self, settings: TrainSettings) -> str:
+        again = self.recompute
+        counts = {"feed-forward": len(again.feed_forwards), "block": len(again.blocks)}
+        parts = ["the norms"] * again.norms
+        parts += [f"{n} {kind}{'s' * (n > 1)}" for kind, n in counts.items() if n]
+        sentences = [
+            f"Memory: about {_gb(self.peak)} of {_gb(self.room)}, with the base model "
+            f"{'in 8 bits' if self.eight_bit else 'as loaded'}.",
+            f"Recomputing {', '.join(parts) or 'nothing'}.",
+        ]
+        if self.compiled:
+            sentences.append(f"Compiled{', with integer matmuls' * self.integers}.")
+        elif settings.compile == "on":
+            sentences.append("Not compiled: that needs Triton, or on a CPU a C++ compiler.")
+        if settings.cuda_graphs:
+            sentences.append(
+                "With CUDA graphs." if self.graphs else "No CUDA graphs: no such card."
+            )
+        return " ".join(sentences)
+
+
+def _gb(size: int) -> str:
+    return f"{size / 1e9:.3g} GB"
+
+
+def _degrees(blocks: Sequence[Block]) -> Iterator[Recompute]:
+    """From nothing to everything, by the arithmetic that it costs to free one byte.
+
+    Norms cost next to none. A linear layer costs its width, a whole transformer block its
+    attention on top, and a 3x3 convolution nine times its width.
+    """
+    yield Recompute()
+    yield (what := Recompute(norms=True))
+    by_cost = sorted(blocks, key=lambda block: (not block.is_transformer, block.width))
+    for block in by_cost:
+        if block.is_transformer:
+            yield (what := replace(what, feed_forwards=what.feed_forwards | {block.index}))
+    for block in by_cost:
+        one = {block.index}
+        yield (what := Recompute(True, what.feed_forwards - one, what.blocks | one))
+
+
+class Planner:
+    def __init__(
+        self,
+        backbone: Backbone,
+        adapter: UNetAdapter,
+        shapes: Iterable[Shape],
+        settings: TrainSettings,
+        free: int,
+    ) -> None:
+        self._backbone, self._settings, self._free = backbone, settings, free
+        footprints = (
+            Footprint(backbone.unet, adapter, s, backbone.dtype, settings) for s in shapes
+        )
+        self._footprint = max(footprints, key=lambda footprint: footprint.peak(Recompute()))
+        self.largest = self._footprint.shape
+
+    def _ladder(self, eight_bit: bool) -> list[Plan]:
+        """The plans that the settings allow at one precision, fastest first."""
+        settings, device = self._settings, self._backbone.device
+        by_default = eight_bit and device.type == "cpu"
+        wanted = by_default if settings.compile == "auto" else settings.compile == "on"
+        compiled = wanted and can_compile(device)
+        integers = eight_bit and compiled and has_fast_integers(device)
+        weights, resident = self._weights(eight_bit, integers)
+        room = min(self._free + resident, round(settings.memory_limit * 1e9) or 2**63)
+        graphs = settings.cuda_graphs and device.type == "cuda"
+
+        degrees = list(_degrees(self._footprint.blocks))
+        allowed = {"auto": degrees, "off": degrees[:1], "on": degrees[-1:]}[settings.checkpointing]
+        peaks = ((what, weights + self._footprint.peak(what)) for what in allowed)
+        return [Plan(eight_bit, compiled, integers, graphs, *p, room, resident) for p in peaks]
+
+    def _weights(self, eight_bit: bool, integers: bool) -> tuple[int, int]:
+        """The UNet's bytes on the device, and how many of them need no new memory."""
+        unet, device = self._backbone.unet, self._backbone.device
+        small = quantisable(unet, integers) if eight_bit else set()
+        # A convolution has two 8-bit copies.
+        new = sum(m.get_parameter("weight").numel() * (1 + isinstance(m, nn.Conv2d)) for m in small)
+        rest = [p for m in unet.module.modules() if m not in small for p in m.parameters(False)]
+        resident = sum(p.nbytes for p in rest if p.device.type == device.type)
+        return new + sum(p.nbytes for p in rest), resident
+
+    def plans(self) -> Iterator[Plan]:
+        """The best plan, then one to try after each that ran out of memory. Raises at the end."""
+        precisions = {"auto": (False, True), "16": (False,), "8": (True,)}
+        tried = False
+        for eight_bit in precisions[self._settings.precision]:
+            *roomy, smallest = self._ladder(eight_bit)
+            below = smallest.room * _FILL
+            for plan in roomy:
+                if plan.peak <= below:
+                    yield plan
+                    below = plan.peak * _RETREAT
+            if tried := smallest.peak <= smallest.room:
+                yield smallest
+        raise self._too_large(smallest, tried)
+
+    def _too_large(self, plan: Plan, tried: bool) -> SBAError:
+        settings, (samples, height, width, _) = self._settings, self.largest
+        limited = plan.room == round(settings.memory_limit * 1e9)
+        remedies = {
+            "set checkpointing to auto": settings.checkpointing == "off",
+            "set precision to auto": settings.precision == "16",
+            "turn cuda_graphs off": plan.graphs,
+            "lower batch_size, and raise accumulation instead": samples > 1,
+            "lower the dataset's resolution": True,
+            "load the model in bf16 or fp16": self._backbone.dtype == torch.float32,
+            "raise memory_limit" if limited else "close other programs": True,
+        }
+        return SBAError(
+            f"A batch of {samples} at {8 * width} x {8 * height} px does not fit: it needs "
+            f"{'more than' if tried else 'about'} {_gb(plan.room if tried else plan.peak)}, and "
+            f"{_gb(plan.room)} is {'allowed' if limited else 'free'}. You can: "
+            f"{'; '.join(remedy for remedy, helps in remedies.items() if helps)}."
+        )

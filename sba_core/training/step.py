@@ -1,0 +1,94 @@
+"""One training step, queued on the device without waiting for it."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..adapter.stacked import UNetAdapter
+from ..optim.recipe import make_optimizer
+from ..settings import TrainSettings
+from .backbone import Backbone
+from .cache import Sample
+
+Backward = Callable[..., Tensor]  # `backward`, bound to its backbone
+
+
+class Batch(NamedTuple):
+    noisy: Tensor
+    timesteps: Tensor
+    context: Tensor
+    pooled: Tensor
+    sizes: Tensor
+    target: Tensor
+
+
+def _sent(tensor: Tensor, device: torch.device) -> Tensor:
+    """A copy from pageable memory would wait for the card."""
+    cuda = device.type == "cuda"
+    return (tensor.pin_memory() if cuda else tensor).to(device, non_blocking=cuda)
+
+
+def noised(
+    backbone: Backbone, samples: Sequence[Sample], t: Tensor, generator: torch.Generator
+) -> Batch:
+    """The samples at timesteps `t`, on the device. Noise is drawn on the CPU."""
+    x0 = torch.stack([sample.latent for sample in samples])
+    noise = torch.randn(x0.shape, generator=generator)
+    noisy, target = backbone.schedule.noisy_and_target(x0, noise, t)
+    context, pooled, sizes = map(
+        torch.stack, zip(*((*s.text, s.sizes) for s in samples), strict=True)
+    )
+    parts = noisy.to(backbone.dtype), t, context, pooled, sizes, target
+    return Batch(*(_sent(part, backbone.device) for part in parts))
+
+
+def sample_losses(backbone: Backbone, batch: Batch) -> Tensor:
+    """Each sample's mean squared error."""
+    *inputs, target = batch
+    return (backbone.predict(*inputs).float() - target).square().mean((1, 2, 3))
+
+
+def backward(backbone: Backbone, weight: Tensor, *batch: Tensor) -> Tensor:
+    """Add `weight` times the gradient of the batch's summed loss, and return that loss."""
+    loss = sample_losses(backbone, Batch(*batch)).sum()
+    loss.backward(weight)
+    return loss.detach()
+
+
+class Step:
+    """All or nothing: the device itself skips the update if any gradient is not a number."""
+
+    def __init__(
+        self, backbone: Backbone, adapter: UNetAdapter, settings: TrainSettings, backward: Backward
+    ) -> None:
+        self._device, self._adapter, self._backward = backbone.device, adapter, backward
+        self._keep_gradients = settings.cuda_graphs
+        self.optimizer = make_optimizer([adapter], settings)
+        self.scaler = torch.amp.GradScaler(
+            self._device.type, enabled=backbone.dtype == torch.float16
+        )
+
+    def reserve_state(self) -> None:
+        """Make the optimizer allocate what it will hold during every step but the first."""
+        for p in self._adapter.parameters():
+            p.grad = torch.zeros_like(p) if p.grad is None else p.grad.zero_()
+        self.optimizer.step()
+
+    def __call__(self, batches: Sequence[Batch]) -> Tensor:
+        """Two numbers, still on the device: the mean loss, and 1 if the update was skipped."""
+        self._adapter.zero_grad(set_to_none=not self._keep_gradients)
+        share = 1 / sum(len(batch.target) for batch in batches)
+        weight = self.scaler.scale(torch.full((), share, device=self._device))
+        loss = torch.zeros((), device=self._device)
+        for batch in batches:
+            loss.add_(self._backward(weight, *batch), alpha=share)
+
+        self.scaler.unscale_(self.optimizer)
+        sums = [p.grad.sum() for p in self._adapter.parameters() if p.grad is not None]
+        skipped = torch.stack([loss, *sums]).sum().isfinite().logical_not().float()
+        self.optimizer.found_inf = skipped  # type: ignore[attr-defined]
+        self.optimizer.step()
+        self.scaler.update()
+        return torch.stack([loss, skipped])
