@@ -1,6 +1,7 @@
 """Set up, test and demonstrate ComfyUI-SBA. Each command installs what it needs into .venv.
 
 python dev.py demo     train and sample in a real ComfyUI, and write a before-and-after sheet
+python dev.py bench    time this trainer beside its peers, at SDXL's full size; see --help
 python dev.py test     run the tests; further arguments go to pytest
 python dev.py lint     run ruff and mypy
 python dev.py setup    only install, and print the ComfyUI folder in use
@@ -16,6 +17,9 @@ ROOT = Path(__file__).absolute().parent
 sys.path.insert(0, str(ROOT))  # the Python of a portable ComfyUI does not add this itself
 
 from harness import environment  # noqa: E402
+
+# These can also run in the Python of a user's own ComfyUI, whose torch suits their card.
+PROGRAMS = {"demo": "demo.run", "bench": "benchmarks.side_by_side"}
 
 
 def run(*arguments: str | Path, cwd: Path = ROOT) -> None:
@@ -37,16 +41,16 @@ def lint() -> None:
 
 def main() -> None:
     command, *rest = sys.argv[1:] or [""]
-    if command not in ("demo", "test", "lint", "setup"):
+    if command not in (*PROGRAMS, "test", "lint", "setup"):
         print(__doc__)
         sys.exit(0 if command in ("-h", "--help") else 2)
-    if command == "demo" and environment.is_users_comfyui_python():
+    if command in PROGRAMS and environment.is_users_comfyui_python():
         sys.argv[1:] = rest
-        runpy.run_module("demo.run", run_name="__main__")
+        runpy.run_module(PROGRAMS[command], run_name="__main__")
         return
     environment.set_up()
-    if command == "demo":
-        run("-m", "demo.run", *rest)
+    if command in PROGRAMS:
+        run("-m", PROGRAMS[command], *rest)
     elif command == "test":
         environment.set_up_browser()
         run("-m", "pytest", *rest)

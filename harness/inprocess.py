@@ -1,7 +1,6 @@
 """ComfyUI and this pack, imported into the current process as ComfyUI's server would."""
 
 import sys
-from functools import cache
 from importlib import import_module
 from importlib.util import module_from_spec, spec_from_file_location
 from typing import Any
@@ -11,11 +10,12 @@ from .environment import ROOT, comfyui_folder
 _PACK = "comfyui_sba"
 
 
-@cache
-def import_comfyui() -> Any:
-    """The `comfy` package, on the CPU."""
+def import_comfyui(cpu: bool = True, **flags: Any) -> Any:
+    """The `comfy` package. Its command-line flags are those of the first call."""
+    if _PACK in sys.modules:
+        return sys.modules["comfy"]
     sys.path.insert(0, str(comfyui_folder()))  # first, as the pack has a `nodes` too
-    import_module("comfy.cli_args").args.cpu = True
+    vars(import_module("comfy.cli_args").args).update(flags, cpu=cpu)
     for name in ("utils.install_util", "comfy.sd"):  # ComfyUI's `nodes` would hide its `utils`
         import_module(name)
     spec = spec_from_file_location(_PACK, ROOT / "__init__.py")

@@ -1,0 +1,75 @@
+"""Compare each path's gradients with fp32 ones, on the full-size UNet with random weights.
+
+python -m benchmarks.gradients [--resolution 512]
+"""
+
+import argparse
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from harness.checkpoints import SDXL_UNET
+from harness.inprocess import import_comfyui
+from sba_core import UNetAdapter
+from sba_core.adapter.attachment import Attachment
+from sba_core.frozen.weights import lend
+from sba_core.settings import AdapterSettings, TrainSettings
+from sba_core.training.fitting import fitted
+from sba_core.training.step import Backward, backward, noised
+
+from . import ours
+from .models import Case, Models
+
+_PATHS: dict[str, dict[str, Any]] = {
+    "16 bits": {"precision": "16"},
+    "16 bits, compiled, checkpointing on": {"compile": "on", "checkpointing": "on"},
+    "8 bits": {"precision": "8", "compile": "off"},
+    "8 bits, compiled": {"precision": "8", "compile": "on"},
+}
+
+
+def _gradients(
+    models: Models, case: Case, dtype: torch.dtype, options: dict[str, Any] | None
+) -> list[Tensor]:
+    """Without `options`, on ComfyUI's own layers."""
+    model = models.comfy()
+    if dtype != models.dtype:
+        model.set_model_compute_dtype(dtype)
+    backbone, data = ours.backbone_of(model), ours.cache_of(models, case, dtype)
+    adapter = UNetAdapter.create(backbone.unet, AdapterSettings(), seed=0)
+    generator = torch.Generator().manual_seed(0)
+    for lora_B in adapter.lora_B:  # while it is zero, nothing else has a gradient
+        torch.nn.init.normal_(lora_B, std=0.01, generator=generator)
+    with ExitStack() as undo:
+        run: Backward = partial(backward, backbone)
+        if options is None:
+            undo.enter_context(backbone.denoising(whole=True))
+            lend(undo, backbone.unet, models.device, dtype)
+            undo.enter_context(Attachment(adapter.to(models.device), backbone.unet))
+        else:
+            _, run = undo.enter_context(fitted(backbone, adapter, data, TrainSettings(**options)))
+        adapter.zero_grad()
+        batch = noised(backbone, data.samples, torch.tensor([500]), generator)
+        run(torch.ones((), device=models.device), *batch)
+        return [p.grad.flatten().cpu().double() for p in adapter.parameters() if p.grad is not None]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--resolution", type=int, default=512)
+    case = Case(parser.parse_args().resolution, 1)
+    comfy = import_comfyui(cpu=not torch.cuda.is_available(), use_pytorch_cross_attention=True)
+    models = Models(SDXL_UNET, comfy.model_management.get_torch_device(), torch.bfloat16)
+    exact = _gradients(models, case, torch.float32, None)
+    for name, options in {"Plain bf16": None, **_PATHS}.items():
+        found = _gradients(models, case, models.dtype, options)
+        whole = torch.cosine_similarity(torch.cat(found), torch.cat(exact), 0, eps=0)
+        least = min(map(partial(torch.cosine_similarity, dim=0, eps=0), found, exact))
+        print(f"{name}: cosine {whole:.5f}, and {least:.5f} in the worst stack", flush=True)
+
+
+if __name__ == "__main__":
+    main()

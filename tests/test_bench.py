@@ -1,0 +1,39 @@
+"""That the benchmark runs and measures truly. No time is asserted."""
+
+import json
+import subprocess
+import sys
+
+import torch
+from support import MINI
+
+from benchmarks.meters import Allocations, Operations
+from harness.environment import ROOT
+
+
+def test_every_trainer_is_measured(tmp_path):
+    command = [sys.executable, "dev.py", "bench", "--cpu", "--cases", "128x2"]
+    options = ["--unet-config", MINI / "unet" / "config.json", "--json", tmp_path / "a.json"]
+    done = subprocess.run(command + options, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    (case,) = json.loads((tmp_path / "a.json").read_text())["cases"]
+    results = case["training"]
+    assert len(results) == 12
+    for name, result in results.items():
+        assert len(result["seconds"]) == 2, result
+        assert f"| {name} | " in done.stdout
+    plain, checkpointed = results["PEFT LoRA"], results["PEFT LoRA, checkpointing"]
+    assert checkpointed["peak_bytes"] < plain["peak_bytes"]
+    assert checkpointed["operations"] > plain["operations"] > results["Frozen model alone"]["operations"]
+    bare, adapted = case["sampling"]["operations"]
+    assert bare < adapted
+
+
+def test_the_meters_count_what_was_allocated_read_and_dispatched():
+    read, unread = torch.ones(2, 1000), torch.ones(10)
+    with Allocations(torch.device("cpu")) as memory, Operations([read, unread]) as operations:
+        first = read.T + read.T
+        second = first * first
+        del first, second
+        torch.ones(100)
+    assert (memory.peak, operations.count, operations.bytes_read) == (16000, 3, 8000)

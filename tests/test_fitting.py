@@ -1,0 +1,339 @@
+"""Every plan against the plain path in both hosts, and the way a plan is arrived at."""
+
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+from diffusers import UNet2DConditionModel
+from support import DATASET, HELD_OUT, MINI, random_adapter, random_cache, same_weights
+from torch.overrides import TorchFunctionMode
+
+from benchmarks.meters import Allocations, Operations
+from harness.checkpoints import SDXL_UNET
+from harness.inprocess import import_comfyui, import_from_pack
+from sba_core import SBAError, UNetAdapter
+from sba_core.adapter.attachment import Attachment
+from sba_core.data.folder import read_dataset
+from sba_core.diffusers.backbone import DiffusersBackbone
+from sba_core.frozen.regions import can_compile
+from sba_core.frozen.weights import lend
+from sba_core.settings import AdapterSettings, DatasetSettings, ModelSettings, TrainSettings
+from sba_core.training import loop
+from sba_core.training.backbone import Text
+from sba_core.training.cache import Cache, encode, one_batch_of_each_shape
+from sba_core.training.fitting import fitted
+from sba_core.training.footprint import Shape
+from sba_core.training.planner import Planner
+from sba_core.training.recompute import Recompute
+from sba_core.training.run import train
+from sba_core.training.step import Step, backward, noised
+
+CPU = torch.device("cpu")
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+comfy = import_comfyui()
+ComfyBackbone = import_from_pack("nodes.host.backbone").ComfyBackbone
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA card")
+
+
+@torch.inference_mode()
+def load(dtype="fp32"):
+    return import_from_pack("nodes.host.loading").load_sdxl(MINI, ModelSettings(dtype))
+
+
+@pytest.fixture(params=["diffusers", "comfyui"])
+def new_backbone(request, new_pipeline):
+    if request.param == "comfyui":
+        return lambda dtype="fp32": ComfyBackbone(*load(dtype))
+    return lambda dtype="fp32": DiffusersBackbone(new_pipeline(DTYPES[dtype]), CPU)
+
+
+@pytest.fixture
+def reshaped(new_pipeline):
+    """A backbone with another UNet than the miniature's."""
+
+    def build(config, device="cpu", dtype=torch.float32):
+        pipeline = new_pipeline()
+        with torch.device(device):
+            pipeline.unet = UNet2DConditionModel.from_config(config).to(dtype)
+        return DiffusersBackbone(pipeline, torch.device("cuda") if device == "meta" else CPU)
+
+    return build
+
+
+@pytest.fixture(scope="module")
+def data(new_pipeline):
+    backbone = DiffusersBackbone(new_pipeline(), CPU)
+    return encode(backbone, read_dataset(DATASET, DatasetSettings()).examples[:4])
+
+
+def in_dtype(cache, dtype):
+    texts = [Text(*(part.to(dtype) for part in s.text)) for s in cache.samples]
+    return Cache([replace(s, text=t) for s, t in zip(cache.samples, texts, strict=True)], texts[0])
+
+
+def gradients(backbone, adapter, cache, run):
+    t = torch.linspace(50, 950, len(cache.samples)).long()
+    adapter.zero_grad(set_to_none=False)
+    batch = noised(backbone, cache.samples, t, torch.Generator().manual_seed(0))
+    run(torch.ones((), device=backbone.device), *batch)
+    return [p.grad.flatten().cpu().clone() for p in adapter.parameters()]
+
+
+def plain_gradients(backbone, adapter, cache):
+    """The host's own layers, keeping everything."""
+    with backbone.denoising(True), ExitStack() as undo:
+        lend(undo, backbone.unet, CPU, backbone.dtype)
+        with Attachment(adapter, backbone.unet):
+            return gradients(backbone, adapter, cache, partial(backward, backbone))
+
+
+def planned_gradients(backbone, adapter, cache, **options):
+    cache, settings = in_dtype(cache, backbone.dtype), TrainSettings(batch_size=4, **options)
+    with fitted(backbone, adapter, cache, settings) as (plan, run):
+        return plan, gradients(backbone, adapter, cache, run)
+
+
+def least_cosine(found, expected):
+    return min(torch.cosine_similarity(a, b, 0) for a, b in zip(found, expected, strict=True))
+
+
+def test_every_degree_of_recomputing_gives_the_plain_gradients(new_backbone, unet, data):
+    adapter = random_adapter(unet, inject_into_ffn=True, inject_into_resnet=True)
+    expected, limit, seen = plain_gradients(new_backbone(), adapter, data), 0.0, []
+    backbone = new_backbone()
+    with pytest.raises(SBAError, match="does not fit"):
+        while True:
+            plan, found = planned_gradients(
+                backbone, adapter, data, precision="16", memory_limit=limit
+            )
+            assert all(
+                (a - b).norm() < 1e-4 * b.norm() for a, b in zip(found, expected, strict=True)
+            )
+            seen.append(plan.recompute)
+            limit = plan.peak * 0.99e-9
+    assert seen[0] == Recompute()
+    assert any(what.feed_forwards and not what.blocks for what in seen)
+    assert len(seen[-1].blocks) > len(backbone.unet.blocks) / 2
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options", "least"),
+    [
+        ("bf16", {}, 0.998),
+        ("bf16", {"compile": "on", "checkpointing": "on"}, 0.998),
+        ("fp32", {"precision": "8", "compile": "off"}, 0.99),
+        ("bf16", {"precision": "8", "compile": "off", "checkpointing": "on"}, 0.99),
+        ("bf16", {"precision": "8"}, 0.99),
+    ],
+)
+def test_rounded_paths_point_the_same_way(new_backbone, unet, data, dtype, options, least):
+    adapter = random_adapter(unet)
+    plan, found = planned_gradients(new_backbone(dtype), adapter, data, **options)
+    assert plan.eight_bit == ("precision" in options)
+    wanted = options.get("compile", "on" if plan.eight_bit else "off") == "on"
+    assert plan.compiled == (wanted and can_compile(CPU))
+    assert least <= least_cosine(found, plain_gradients(new_backbone(), adapter, data)) < 1
+
+
+def test_8_bits_reach_the_same_held_out_loss(new_pipeline, tmp_path):
+    dataset, held_out = (read_dataset(f, DatasetSettings()) for f in (DATASET, HELD_OUT))
+    judge = DiffusersBackbone(new_pipeline(), CPU)
+    samples = encode(judge, held_out.examples).samples
+
+    def loss(**options):
+        backbone = DiffusersBackbone(new_pipeline(torch.bfloat16), CPU)
+        start = UNetAdapter.create(backbone.unet, AdapterSettings(), seed=0)
+        settings = TrainSettings(steps=120, batch_size=2, lr=5e-3, **options)
+        outcome = train(backbone, start, dataset, settings, tmp_path / "a.safetensors")
+        with Attachment(outcome.adapter, judge.unet):
+            return sum(loop.validation_losses(judge, samples))
+
+    expected = loss(precision="16")
+    assert expected < sum(loop.validation_losses(judge, samples)) / 2
+    assert loss(precision="8") == pytest.approx(expected, rel=0.03)
+    assert loss(precision="8", compile="off") == pytest.approx(expected, rel=0.03)
+
+
+@pytest.mark.parametrize("bypass", [False, True])
+def test_8_bits_see_a_lora_and_leave_the_model_as_it_was(unet, data, bypass):
+    model, clip, vae = load()
+    layer = "unet.up_blocks.1.attentions.1.proj_out"
+    lora = {
+        f"{layer}.lora_B.weight": torch.randn(64, 2),
+        f"{layer}.lora_A.weight": torch.randn(2, 64),
+    }
+    with torch.inference_mode():
+        apply = comfy.sd.load_bypass_lora_for_models if bypass else comfy.sd.load_lora_for_models
+        patched, _ = apply(model, None, lora, 0.1, 0)
+    before = {name: p.clone() for name, p in model.model.named_parameters()}
+    adapter = random_adapter(unet)
+    small, whole, bare = (
+        planned_gradients(ComfyBackbone(m, clip, vae), adapter, data, precision=p, compile="off")[1]
+        for m, p in ((patched, "8"), (patched, "16"), (model, "16"))
+    )
+    assert least_cosine(small, whole) > 0.99 > least_cosine(small, bare)
+    assert all(torch.equal(p, before[name]) for name, p in model.model.named_parameters())
+    assert before.keys() == dict(model.model.named_parameters()).keys()
+    assert bypass or not any("forward" in vars(module) for module in model.model.modules())
+
+
+@pytest.mark.parametrize("precision", ["16", "8"])
+def test_a_model_that_comfyui_stores_in_fp8_trains(unet, data, precision):
+    with torch.inference_mode():
+        model = import_from_pack("nodes.host.diffusers_folder").load_model(
+            MINI, torch.float8_e4m3fn
+        )
+    (exact, clip, vae), adapter = load(), random_adapter(unet)
+    with torch.inference_mode():
+        exact.model.load_state_dict(model.model.state_dict())
+    backbone = ComfyBackbone(model, clip, vae)
+    _, found = planned_gradients(backbone, adapter, data, precision=precision, compile="off")
+    expected = plain_gradients(ComfyBackbone(exact, clip, vae), adapter, data)
+    assert least_cosine(found, expected) > {"16": 0.9999, "8": 0.99}[precision]
+
+
+@pytest.mark.parametrize(
+    ("shape", "adapter", "options"),
+    [
+        ((3, 40, 56, 77), {}, {}),
+        ((1, 72, 40, 231), {"rank": 64}, {"checkpointing": "on", "optimizer": "adamw"}),
+        ((2, 56, 48, 77), {"inject_into_ffn": True}, {"precision": "8", "compile": "off"}),
+        ((2, 48, 64, 154), {"inject_into_resnet": True}, {"memory_limit": 0.2, "accumulation": 2}),
+    ],
+)
+def test_the_predicted_peak_is_within_a_tenth(reshaped, unet, shape, adapter, options):
+    wider = {"block_out_channels": [64, 128, 256], "transformer_layers_per_block": [1, 2, 3]}
+    backbone, cache = reshaped({**unet.config, **wider}), random_cache(shape)
+    settings = TrainSettings(steps=2, batch_size=shape[0], **options)
+    with Allocations(CPU) as memory:
+        trained = UNetAdapter.create(backbone.unet, AdapterSettings(**adapter))
+        with (
+            fitted(backbone, trained, cache, settings) as (plan, run),
+            Operations(backbone.unet.module.parameters()) as watched,
+        ):
+            list(loop.steps(backbone, trained, cache, settings, run))
+    assert plan.peak == pytest.approx(memory.peak + watched.bytes_read, rel=0.1)
+    assert bool(plan.recompute.norms) == bool({"memory_limit", "checkpointing"} & set(options))
+
+
+@pytest.fixture
+def plans(reshaped):
+    """For SDXL at 1024 px, by the gigabytes free on a card. Planning touches no device."""
+    backbone = reshaped(SDXL_UNET, "meta", torch.bfloat16)
+    adapter = UNetAdapter.create(backbone.unet, AdapterSettings())
+
+    def plans(free, samples=1, **options):
+        shapes = [Shape(1, 64, 64, 77), Shape(samples, 128, 128, 77)]
+        return Planner(backbone, adapter, shapes, TrainSettings(**options), free * 1e9).plans()
+
+    return plans
+
+
+def test_auto_gives_up_only_as_much_as_the_card_demands(plans):
+    large, medium, small, tiny = (next(plans(free)) for free in (23, 9.5, 6.6, 5))
+    assert large.recompute == Recompute()
+    assert medium.recompute.feed_forwards and not medium.recompute.blocks
+    assert 0 < len(small.recompute.blocks) < 70
+    assert [plan.eight_bit for plan in (large, medium, small, tiny)] == [False] * 3 + [True]
+    for plan in (medium, small, tiny):
+        assert 0.9 * plan.room < plan.peak <= plan.room
+        assert not (plan.compiled or plan.graphs)
+    assert next(plans(23, memory_limit=5)).recompute == tiny.recompute
+    assert next(plans(23, checkpointing="on")).peak < 6e9
+    assert next(plans(23, checkpointing="on", precision="8")).peak < 4e9
+
+
+def test_falling_back_ends_in_a_few_tries_and_takes_8_bits_last(plans):
+    tried = []
+    with pytest.raises(SBAError, match=r"needs more than 11 GB"):
+        tried.extend(plans(11))
+    assert len(tried) < 20
+    first = [plan.eight_bit for plan in tried].index(True)
+    assert tried[first - 1].recompute == tried[-1].recompute
+    assert not tried[-1].recompute.feed_forwards
+
+
+@pytest.mark.parametrize(
+    ("options", "remedy"),
+    [
+        ({"free": 3}, r"1 at 1024 x 1024 px .* 3 GB is free. You can: lower the dataset's res"),
+        ({"free": 5, "precision": "16"}, "You can: set precision to auto"),
+        ({"free": 6, "checkpointing": "off"}, "You can: set checkpointing to auto"),
+        ({"free": 5, "samples": 8}, "You can: lower batch_size"),
+        ({"free": 24, "memory_limit": 2}, "2 GB is allowed.*raise memory_limit"),
+    ],
+)
+def test_where_nothing_fits_it_says_what_to_lower(plans, options, remedy):
+    with pytest.raises(SBAError, match=remedy):
+        next(plans(**options))
+
+
+def test_the_largest_batch_is_tried_first_and_a_failure_falls_back(new_backbone, unet):
+    backbone, adapter, events = new_backbone(), random_adapter(unet), []
+    cache, start = random_cache((5, 8, 8, 77), (1, 24, 24, 77), (3, 16, 24, 77)), adapter.copy()
+    assert sorted(map(len, one_batch_of_each_shape(cache, 2))) == [1, 1, 1, 2, 2]
+    tried = []
+
+    def run_out_twice(_, args):
+        tried.append(args[0].shape)
+        if len(tried) <= 2:
+            raise torch.OutOfMemoryError
+
+    backbone.unet.module.register_forward_pre_hook(run_out_twice)
+    settings, random_state = TrainSettings(batch_size=2), torch.get_rng_state()
+    with fitted(backbone, adapter, cache, settings, events.append) as (plan, _):
+        assert tried == [(2, 4, 16, 24)] * 3
+        assert plan.recompute.norms and not plan.eight_bit
+        assert "Recomputing the norms" in events[-1].note
+    assert same_weights(adapter, start)
+    assert torch.equal(torch.get_rng_state(), random_state)
+    assert not any("forward" in vars(m) or m._forward_hooks for m in backbone.unet.module.modules())
+
+
+class NoReading(TorchFunctionMode):
+    """Fails at whatever would make the host wait for a card."""
+
+    READS = ("item", "tolist", "cpu", "numpy", "nonzero", "__bool__", "__float__", "__int__")
+
+    def __torch_function__(self, func, _, args=(), kwargs=None):
+        assert func.__name__ not in self.READS
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize(("dtype", "optimizer"), [("fp16", "adalite"), ("bf16", "adamw")])
+def test_a_step_reads_nothing_back(new_backbone, unet, dtype, optimizer):
+    backbone, adapter = new_backbone(dtype), random_adapter(unet)
+    cache = in_dtype(random_cache((1, 8, 8, 77)), backbone.dtype)
+    settings = TrainSettings(optimizer=optimizer, checkpointing="on")
+    with fitted(backbone, adapter, cache, settings) as (_, run):
+        step = Step(backbone, adapter, settings, run)
+        with NoReading():
+            batch = noised(backbone, cache.samples, torch.tensor([500]), torch.Generator())
+            result = step([batch, batch])
+    assert result[0] > 0
+
+
+def test_a_step_on_sdxls_layers_dispatches_under_9000_operations(reshaped, unet):
+    deep = {"transformer_layers_per_block": [1, 2, 10], "layers_per_block": 2}
+    backbone = reshaped({**unet.config, **deep, "block_out_channels": [32, 96, 128]})
+    adapter, settings = UNetAdapter.create(backbone.unet, AdapterSettings()), TrainSettings(steps=1)
+    cache = random_cache((1, 8, 8, 77))
+    with fitted(backbone, adapter, cache, settings) as (_, run), Operations() as operations:
+        list(loop.steps(backbone, adapter, cache, settings, run))
+    assert len(adapter.layers) == 582
+    assert 5000 < operations.count <= 9000
+
+
+@needs_cuda
+@pytest.mark.parametrize("precision", ["16", "8"])
+@pytest.mark.parametrize(
+    "options", [{}, {"compile": "on"}, {"cuda_graphs": True, "checkpointing": "on"}]
+)
+def test_a_card_gives_the_cpus_gradients(new_pipeline, unet, data, precision, options):
+    adapter = random_adapter(unet)
+    expected = plain_gradients(DiffusersBackbone(new_pipeline(), CPU), adapter, data)
+    backbone = DiffusersBackbone(new_pipeline(), torch.device("cuda"))
+    _, found = planned_gradients(backbone, adapter, data, precision=precision, **options)
+    assert least_cosine(found, expected) >= 0.99
