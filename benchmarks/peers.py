@@ -9,9 +9,11 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from harness.inprocess import import_comfyui
+from sba_core import SBAError
 from sba_core.adapter.layer import initial_tensors
 from sba_core.adapter.unet import select_layers
 from sba_core.diffusers.api import view_of
+from sba_core.frozen.regions import can_compile
 from sba_core.settings import AdapterSettings
 
 from .turn import Turn, plain_loop
@@ -23,7 +25,7 @@ def _adamw(unet: nn.Module) -> torch.optim.Optimizer:
     return torch.optim.AdamW([p for p in unet.parameters() if p.requires_grad], 1e-4, fused=True)
 
 
-def peft(turn: Turn, checkpointing: bool) -> None:
+def peft(turn: Turn, checkpointing: bool, compiled: bool = False) -> None:
     """A LoRA on the SBA's layers, in the UNet's own format, so that nothing is cast."""
     from peft import LoraConfig
 
@@ -32,7 +34,12 @@ def peft(turn: Turn, checkpointing: bool) -> None:
     unet.add_adapter(LoraConfig(r=_SHAPE.rank, lora_alpha=_SHAPE.rank, target_modules=layers))
     if checkpointing:
         unet.enable_gradient_checkpointing()
-    plain_loop(turn, unet, _adamw(unet))
+    if compiled:
+        if not can_compile(turn.models.device):
+            raise SBAError("torch.compile does not work here")
+        torch.compiler.reset()  # or earlier turns' shapes would use up its allowance
+        unet.compile_repeated_blocks(dynamic=False)
+    plain_loop(turn, unet, _adamw(unet), warm_up=compiled)
 
 
 class _ArticleLayer(nn.Module):

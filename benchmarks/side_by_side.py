@@ -50,6 +50,10 @@ def _trainers(case: Case, device: torch.device) -> dict[str, Callable[[Turn], No
             )
     return trainers | {
         "PEFT LoRA, checkpointing": partial(peers.peft, checkpointing=True),
+        "PEFT LoRA, compiled": partial(peers.peft, checkpointing=False, compiled=True),
+        "PEFT LoRA, checkpointing, compiled": partial(
+            peers.peft, checkpointing=True, compiled=True
+        ),
         "TrainLoraNode, depth 2": partial(peers.comfy_trainer, checkpointing=True, bypass=False),
         "TrainLoraNode, depth 2, bypass": partial(
             peers.comfy_trainer, checkpointing=True, bypass=True
@@ -78,7 +82,7 @@ def _arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add = parser.add_argument
     cases = [Case(512, 1), Case(512, 2), Case(1024, 1)]
     add("--cases", type=_case, nargs="+", default=cases, help="Default: 512x1 512x2 1024x1.")
-    add("--only", default="", help="Trainers whose names hold one of these, as in 'peft|8 bits'.")
+    add("--only", type=re.compile, default="", help="A pattern for trainers, as in 'PEFT|8 bits'.")
     add("--rounds", type=_count, default=2, help="Turns for each trainer. Default: 2.")
     add("--steps", type=_count, help="Timed in a turn. Default: 10 on a GPU, 1 on a CPU.")
     add("--cpu", action="store_true", help="Even if there is a GPU.")
@@ -106,9 +110,8 @@ def _setting(models: Models) -> dict[str, str]:
 
 def _train(models: Models, case: Case, args: argparse.Namespace) -> dict[str, Result]:
     """Every other round runs backwards, so that a drift in speed favours no one."""
-    wanted = args.only.lower().split("|")
     trainers = _trainers(case, models.device)
-    results = {name: Result() for name in trainers if any(w in name.lower() for w in wanted)}
+    results = {name: Result() for name in trainers if args.only.search(name)}
     for done in range(args.rounds):
         for name in reversed(results) if done % 2 else results:
             if not (result := results[name]).failure:
@@ -120,7 +123,7 @@ def _train(models: Models, case: Case, args: argparse.Namespace) -> dict[str, Re
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = _arguments(argv)
-    os.environ.setdefault("KINETO_LOG_LEVEL", "5")  # or the profiler logs each start and stop
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler logs each start and stop
     gpu = torch.cuda.is_available() and not args.cpu
     args.steps = args.steps or (10 if gpu else 1)
     comfy = import_comfyui(cpu=not gpu, use_pytorch_cross_attention=True)

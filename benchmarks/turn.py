@@ -76,13 +76,15 @@ class Turn:
         self._started = now(self.models.device)
 
 
-def plain_loop(turn: Turn, unet: Any, optimizer: torch.optim.Optimizer) -> None:
+def plain_loop(
+    turn: Turn, unet: Any, optimizer: torch.optim.Optimizer, warm_up: bool = False
+) -> None:
     """A diffusers training script at its leanest: data on the device, and nothing read back."""
     models = turn.models
     latents, context, pooled, sizes = (t.to(models.device) for t in models.inputs(turn.case))
     added = {"text_embeds": pooled, "time_ids": sizes}
-    turn.tick()
-    for _ in range(turn.steps):
+
+    def step() -> None:
         noise = torch.randn_like(latents)
         t = torch.randint(1000, (len(latents),), device=models.device)
         noisy = (latents + noise).mul(0.5**0.5).to(models.dtype)
@@ -90,5 +92,10 @@ def plain_loop(turn: Turn, unet: Any, optimizer: torch.optim.Optimizer) -> None:
         torch.nn.functional.mse_loss(predicted.float(), noise).backward()
         optimizer.step()
         optimizer.zero_grad()
-        del predicted
+
+    if warm_up:
+        step()
+    turn.tick()
+    for _ in range(turn.steps):
+        step()
         turn.tick()

@@ -13,6 +13,7 @@ from harness.environment import ROOT
 
 def test_every_trainer_is_measured(tmp_path):
     command = [sys.executable, "dev.py", "bench", "--cpu", "--cases", "128x2"]
+    command += ["--only", "^(?!.*compiled)"]  # the peer takes a minute to compile
     options = ["--unet-config", MINI / "unet" / "config.json", "--json", tmp_path / "a.json"]
     done = subprocess.run(command + options, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
@@ -24,7 +25,11 @@ def test_every_trainer_is_measured(tmp_path):
         assert f"| {name} | " in done.stdout
     plain, checkpointed = results["PEFT LoRA"], results["PEFT LoRA, checkpointing"]
     assert checkpointed["peak_bytes"] < plain["peak_bytes"]
-    assert checkpointed["operations"] > plain["operations"] > results["Frozen model alone"]["operations"]
+    assert (
+        checkpointed["operations"]
+        > plain["operations"]
+        > results["Frozen model alone"]["operations"]
+    )
     bare, adapted = case["sampling"]["operations"]
     assert bare < adapted
 

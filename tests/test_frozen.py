@@ -42,7 +42,9 @@ def integers():
 
 
 @pytest.mark.parametrize("tile", [1, 7 * 11, 2 * 19 * 11, 2**21])
-def test_tiled_attention_is_exact_however_it_is_cut(monkeypatch, tile):
+@pytest.mark.parametrize("few_keys", [0, 256])
+def test_tiled_attention_is_exact_however_it_is_cut(monkeypatch, tile, few_keys):
+    monkeypatch.setattr(attention, "_FEW_KEYS", few_keys)
     monkeypatch.setattr(attention, "_TILE", tile)
     qkv = [torch.randn(2, n, 3, 8, dtype=torch.float64).transpose(1, 2) for n in (19, 11, 11)]
     expected = with_gradients(F.scaled_dot_product_attention, *qkv)

@@ -41,6 +41,8 @@ def down(x: Tensor, MA: Tensor) -> Tensor:
             f"A layer got {x.shape[0]} samples, but the timestep and prompt are for {samples}. "
             "Remove the model patch that changes the batch."
         )
+    if samples == 1:  # bmm's backward transposes x, which on a CPU is several times slower
+        return F.silu(x.reshape(-1, x.shape[-1]) @ MA.squeeze(0).T)
     return F.silu(torch.bmm(x.reshape(samples, -1, x.shape[-1]), MA.mT)).flatten(0, 1)
 
 

@@ -4,7 +4,9 @@ Scores are worked out a tile at a time, in buffers that stay in the cache, and a
 Tensors are [batch, heads, tokens, width].
 """
 
+import math
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
@@ -14,31 +16,54 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 _TILE = 2**21  # scores
-
-_Heads = tuple[int, slice]
-_Rows = tuple[int, slice, slice]
+_FEW_KEYS = 256  # up to which a softmax is faster down columns than along short rows
 
 
-def _tiles(q: Tensor, k: Tensor) -> Iterator[tuple[_Heads, _Rows, Tensor, Tensor]]:
-    """Each tile's place in k and in q, its probabilities, and a spare buffer of their shape."""
-    (samples, heads, queries, width), keys = q.shape, k.shape[2]
+@dataclass(frozen=True)
+class _Tile:
+    """Some queries of some heads. `axis` is that of the keys in its two buffers."""
+
+    in_k: tuple[int, slice]
+    in_q: tuple[int, slice, slice]
+    axis: int
+    buffers: Tensor
+
+    def _rows(self, scores: Tensor) -> Tensor:
+        return scores if self.axis == 2 else scores.mT
+
+    def _products(self, q: Tensor, k: Tensor, scale: float) -> Tensor:
+        left, right = (q[self.in_q], k[self.in_k])[:: 1 if self.axis == 2 else -1]
+        return self.buffers[1].baddbmm_(left, right.mT, beta=0, alpha=scale)
+
+    def probabilities(self, q: Tensor, k: Tensor, scale: float) -> Tensor:
+        """[heads, queries, keys]"""
+        scores = self._products(q, k, scale)
+        return self._rows(torch.softmax(scores, self.axis, out=self.buffers[0]))
+
+    def score_gradients(self, g: Tensor, v: Tensor, scale: float) -> Tensor:
+        """Of the same shape, once the probabilities are there."""
+        p, dp = self.buffers[0], self._products(g, v, scale)
+        return self._rows(torch._softmax_backward_data(dp, p, self.axis, p.dtype, grad_input=dp))
+
+
+def _tiles(q: Tensor, k: Tensor) -> Iterator[_Tile]:
+    (samples, heads, queries, _), keys = q.shape, k.shape[2]
     rows = min(queries, max(1, _TILE // keys))
     group = min(heads, max(1, _TILE // (rows * keys)))
-    buffers = q.new_empty(2, group * rows * keys)
+    memory, axis = q.new_empty(2 * group * rows * keys), 1 if keys <= _FEW_KEYS else 2
     for b, h, r in product(range(samples), range(0, heads, group), range(0, queries, rows)):
         in_k, in_q = (b, slice(h, h + group)), (b, slice(h, h + group), slice(r, r + rows))
-        shape = torch.Size((*q[in_q].shape[:2], keys))
-        p, scores = (buffer[: shape.numel()].view(shape) for buffer in buffers)
-        scores.baddbmm_(q[in_q], k[in_k].mT, beta=0, alpha=width**-0.5)
-        yield in_k, in_q, torch.softmax(scores, -1, out=p), scores
+        shape = [min(group, heads - h), min(rows, queries - r)]
+        shape.insert(axis, keys)
+        yield _Tile(in_k, in_q, axis, memory[: 2 * math.prod(shape)].view(2, *shape))
 
 
 @torch.library.custom_op("sba::attention", mutates_args=())
 def attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     out = torch.empty_like(q)  # in q's layout, so that joining the heads copies nothing
     q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
-    for in_k, in_q, p, _ in _tiles(q, k):
-        out[in_q] = torch.bmm(p, v[in_k])
+    for tile in _tiles(q, k):
+        out[tile.in_q] = torch.bmm(tile.probabilities(q, k, q.shape[3] ** -0.5), v[tile.in_k])
     return out
 
 
@@ -46,14 +71,13 @@ def attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 def _gradients(g: Tensor, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     dq, dk, dv = map(torch.empty_like, (q, k, v))
     g, q, k, v = (t.contiguous() for t in (g, q, k, v))
-    g_scaled = g * q.shape[-1] ** -0.5
-    for in_k, in_q, p, ds in _tiles(q, k):
-        torch.bmm(g_scaled[in_q], v[in_k].mT, out=ds)
-        torch._softmax_backward_data(ds, p, -1, p.dtype, grad_input=ds)
-        dq[in_q] = torch.bmm(ds, k[in_k])
-        add = Tensor.add_ if in_q[2].start else Tensor.copy_
-        add(dk[in_k], torch.bmm(ds.mT, q[in_q]))
-        add(dv[in_k], torch.bmm(p.mT, g[in_q]))
+    scale = q.shape[3] ** -0.5
+    for tile in _tiles(q, k):
+        p, ds = tile.probabilities(q, k, scale), tile.score_gradients(g, v, scale)
+        dq[tile.in_q] = torch.bmm(ds, k[tile.in_k])
+        add = Tensor.add_ if tile.in_q[2].start else Tensor.copy_
+        add(dk[tile.in_k], torch.bmm(ds.mT, q[tile.in_q]))
+        add(dv[tile.in_k], torch.bmm(p.mT, g[tile.in_q]))
     return dq, dk, dv
 
 

@@ -9,13 +9,18 @@ from torch import Tensor
 from .regions import region
 
 
-def _gated(x: Tensor) -> Tensor:
+def _halves(x: Tensor) -> tuple[Tensor, Tensor]:
     value, gate = x.chunk(2, -1)
+    return value, gate.contiguous() if x.is_cpu else gate  # where gelu is then twice as fast
+
+
+def _gated(x: Tensor) -> Tensor:
+    value, gate = _halves(x)
     return F.gelu(gate).mul_(value)
 
 
 def _gradient(g: Tensor, x: Tensor) -> Tensor:
-    value, gate = x.chunk(2, -1)
+    value, gate = _halves(x)
     return torch.cat([F.gelu(gate).mul_(g), torch.ops.aten.gelu_backward(g * value, gate)], -1)
 
 

@@ -38,6 +38,11 @@ def in_parts(kernel: Callable[..., None], x: Tensor, out: Tensor, *rest: Tensor)
     """Fill `out` by a compiled `kernel(x, out, *rest)`, a bounded run of rows at a time."""
     scratch = x.numel() + 4 * out.numel()  # in int8 and int32
     parts = min(-(-scratch // _PART_BYTES), len(x) // FEWEST_ROWS or 1)
-    for rows, filled in zip(x.tensor_split(parts), out.tensor_split(parts), strict=True):
+    runs = (
+        zip(x.tensor_split(parts), out.tensor_split(parts), strict=True)
+        if parts > 1
+        else [(x, out)]
+    )
+    for rows, filled in runs:
         region(kernel, True)(rows.detach(), filled.detach(), *rest)
     return out
