@@ -16,12 +16,13 @@ from torch.utils._pytree import tree_leaves
 _UNCOUNTED = ("_unsafe_view", "zeros", "zeros_like")
 
 
-def keep_freed_memory() -> None:
+def keep_freed_memory(size: int) -> None:
     """Make glibc cache memory as CUDA's allocator does, or page faults would decide the times."""
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_max = -1, -4
         for option, value in ((trim_threshold, -1), (mmap_max, 0)):
             ctypes.CDLL(None).mallopt(option, value)
+        torch.ones(size, dtype=torch.uint8)  # or the first trainer would pay for growing the heap
 
 
 def now(device: torch.device) -> float:

@@ -139,11 +139,16 @@ def main(argv: Sequence[str] | None = None) -> None:
     args.json.parent.mkdir(parents=True, exist_ok=True)
 
     ours.encoders()  # now, so that no trainer's peak includes them
+    free = comfy.model_management.get_free_memory(device)
     if not gpu:
-        keep_freed_memory()
+        keep_freed_memory(min(free // 2, 2 * sum(w.nbytes for w in models.weights.values())))
+        # The system counts the kept heap as taken, and both hosts' trainers would hold back.
+        comfy.model_management.get_free_memory = lambda dev=None, torch_free_too=False: (
+            (free, free) if torch_free_too else free
+        )
     sampled = {}
     record["loading_seconds"] = applying.loading_seconds(models)
-    with at_most(comfy.model_management.get_free_memory(device), device):
+    with at_most(free, device):
         for case in args.cases:
             results = _train(models, case, args)
             print(f"\n{case}\n\n{report.training_table(results, REFERENCE)}", flush=True)

@@ -82,7 +82,7 @@ class Planner:
         settings: TrainSettings,
         free: int,
     ) -> None:
-        self._backbone, self._settings, self._free = backbone, settings, free
+        self._backbone, self._settings, self._free = backbone, settings, max(free, 0)
         footprints = (
             Footprint(backbone.unet, adapter, s, backbone.dtype, settings) for s in shapes
         )
@@ -118,7 +118,6 @@ class Planner:
     def plans(self) -> Iterator[Plan]:
         """The best plan, then one to try after each that ran out of memory. Raises at the end."""
         precisions = {"auto": (False, True), "16": (False,), "8": (True,)}
-        tried = False
         for eight_bit in precisions[self._settings.precision]:
             *roomy, smallest = self._ladder(eight_bit)
             below = smallest.room * _FILL
