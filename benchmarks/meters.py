@@ -75,4 +75,4 @@ class Allocations:
         results: Any = self._profile.kineto_results
         changes = [e for e in results.events() if e.name() == "[memory]"]
         changes.sort(key=lambda event: event.start_ns())
-        self.peak = max(accumulate(event.nbytes() for event in changes))
+        self.peak = max(accumulate(event.nbytes() for event in changes), default=0)

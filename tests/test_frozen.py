@@ -11,6 +11,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from benchmarks.meters import Allocations
+from harness.inprocess import import_from_pack
 from sba_core import apply_adapter, inject_sba_into_diffusers_unet
 from sba_core.diffusers.api import view_of
 from sba_core.frozen import attention, convolution, int8
@@ -137,3 +138,11 @@ def test_injecting_changes_no_sample_and_no_gradient(unet):
     with torch.no_grad():
         inputs = unet_inputs(dtype=torch.bfloat16)
         assert torch.equal(unet.bfloat16()(**inputs).sample, plain.bfloat16()(**inputs).sample)
+
+
+def test_the_packs_copy_and_the_librarys_each_keep_their_own_operator():
+    q = torch.randn(1, 2, 5, 8, requires_grad=True)
+    ours = attention.attention(q, q, q)
+    theirs = import_from_pack("sba_core.frozen.attention").attention(q, q, q)
+    assert ours.grad_fn.name() != theirs.grad_fn.name()
+    assert_close(torch.autograd.grad(ours.sum(), q), torch.autograd.grad(theirs.sum(), q))

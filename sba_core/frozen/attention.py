@@ -5,6 +5,7 @@ Tensors are [batch, heads, tokens, width].
 """
 
 import math
+import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import product
@@ -15,6 +16,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+# The node pack's copy of this module may share a process with the library's, and registering a
+# name again frees the first operator while it is still in use.
+_NAMESPACE = f"sba_{zlib.crc32(__name__.encode()):x}"
 _TILE = 2**21  # scores
 _FEW_KEYS = 256  # up to which a softmax is faster down columns than along short rows
 
@@ -58,7 +62,7 @@ def _tiles(q: Tensor, k: Tensor) -> Iterator[_Tile]:
         yield _Tile(in_k, in_q, axis, memory[: 2 * math.prod(shape)].view(2, *shape))
 
 
-@torch.library.custom_op("sba::attention", mutates_args=())
+@torch.library.custom_op(f"{_NAMESPACE}::attention", mutates_args=())
 def attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     out = torch.empty_like(q)  # in q's layout, so that joining the heads copies nothing
     q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
@@ -67,7 +71,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return out
 
 
-@torch.library.custom_op("sba::attention_backward", mutates_args=())
+@torch.library.custom_op(f"{_NAMESPACE}::attention_backward", mutates_args=())
 def _gradients(g: Tensor, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     dq, dk, dv = map(torch.empty_like, (q, k, v))
     g, q, k, v = (t.contiguous() for t in (g, q, k, v))
