@@ -4,7 +4,8 @@ python -m benchmarks.gradients [--resolution 512]
 """
 
 import argparse
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -17,6 +18,7 @@ from sba_core import UNetAdapter
 from sba_core.adapter.attachment import Attachment
 from sba_core.frozen.weights import lend
 from sba_core.settings import AdapterSettings, TrainSettings
+from sba_core.training.backbone import Backbone
 from sba_core.training.fitting import fitted
 from sba_core.training.step import Backward, backward, noised
 
@@ -31,6 +33,15 @@ _PATHS: dict[str, dict[str, Any]] = {
 }
 
 
+@contextmanager
+def plainly(backbone: Backbone, adapter: UNetAdapter) -> Iterator[Backward]:
+    """The host's own layers, keeping everything."""
+    with backbone.denoising(whole=True), ExitStack() as undo:
+        lend(undo, backbone.unet, backbone.device, backbone.dtype)
+        with Attachment(adapter.to(backbone.device), backbone.unet):
+            yield partial(backward, backbone)
+
+
 def _gradients(
     models: Models, case: Case, dtype: torch.dtype, options: dict[str, Any] | None
 ) -> list[Tensor]:
@@ -38,21 +49,20 @@ def _gradients(
     model = models.comfy()
     if dtype != models.dtype:
         model.set_model_compute_dtype(dtype)
-    backbone, data = ours.backbone_of(model), ours.cache_of(models, case, dtype)
+    backbone, data = ours.backbone_of(model), ours.data_of(models, case, dtype)
     adapter = UNetAdapter.create(backbone.unet, AdapterSettings(), seed=0)
     generator = torch.Generator().manual_seed(0)
     for lora_B in adapter.lora_B:  # while it is zero, nothing else has a gradient
         torch.nn.init.normal_(lora_B, std=0.01, generator=generator)
     with ExitStack() as undo:
-        run: Backward = partial(backward, backbone)
         if options is None:
-            undo.enter_context(backbone.denoising(whole=True))
-            lend(undo, backbone.unet, models.device, dtype)
-            undo.enter_context(Attachment(adapter.to(models.device), backbone.unet))
+            run = undo.enter_context(plainly(backbone, adapter))
         else:
             _, run = undo.enter_context(fitted(backbone, adapter, data, TrainSettings(**options)))
         adapter.zero_grad()
-        batch = noised(backbone, data.samples, torch.tensor([500]), generator)
+        batch = noised(
+            backbone, [item.read() for item in data.items], torch.tensor([500]), generator
+        )
         run(torch.ones((), device=models.device), *batch)
         return [p.grad.flatten().cpu().double() for p in adapter.parameters() if p.grad is not None]
 

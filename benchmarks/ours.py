@@ -12,8 +12,8 @@ from sba_core import UNetAdapter, configure_sba_optimizer, inject_sba_into_diffu
 from sba_core.settings import AdapterSettings, ModelSettings, TrainSettings
 from sba_core.training import loop
 from sba_core.training.backbone import Backbone, Text
-from sba_core.training.cache import Cache, Sample
 from sba_core.training.fitting import fitted
+from sba_core.training.samples import Encoded, Sample
 
 from .models import Case, Models
 from .turn import Turn, plain_loop
@@ -30,17 +30,17 @@ def backbone_of(model: Any) -> Backbone:
     return import_from_pack("nodes.host.backbone").ComfyBackbone(model, *encoders())
 
 
-def cache_of(models: Models, case: Case, dtype: torch.dtype) -> Cache:
+def data_of(models: Models, case: Case, dtype: torch.dtype) -> Encoded:
     latents, context, pooled, sizes = models.inputs(case)
     texts = list(map(Text, context.to(dtype), pooled.to(dtype)))
-    return Cache(list(map(Sample, latents, texts, sizes)), texts[0])
+    return Encoded.holding(list(map(Sample, latents, texts, sizes)), texts[0])
 
 
 def node(turn: Turn, **options: Any) -> None:
     """What SBA Train does once its pictures and captions are encoded."""
     settings = TrainSettings(steps=turn.steps, batch_size=turn.case.batch, **options)
     backbone = backbone_of(turn.models.comfy())
-    data = cache_of(turn.models, turn.case, backbone.dtype)
+    data = data_of(turn.models, turn.case, backbone.dtype)
     adapter = UNetAdapter.create(backbone.unet, AdapterSettings(), seed=0)
     with fitted(backbone, adapter, data, settings) as (plan, backward):
         turn.result.predicted_bytes, turn.result.note = plan.peak, plan.describe(settings)

@@ -35,10 +35,11 @@ class Graph:
         return node
 
     def dataset(self, folder: Any = "demo/dataset", **settings: Any) -> list[Any]:
-        return self.add("SBADataset", folder=folder, **asdict(DatasetSettings(**settings)))[0]
+        return self.add("SBADataset", folder=folder, **{**asdict(DatasetSettings()), **settings})[0]
 
-    def train(self, dataset: list[Any], name: str, **inputs: Any) -> Node:
-        links = {"model": self.model, "clip": self.clip, "vae": self.vae, "dataset": dataset}
+    def train(self, dataset: list[Any] | None, name: str, **inputs: Any) -> Node:
+        links = {"model": self.model, "clip": self.clip, "vae": self.vae}
+        links |= {"dataset": dataset} if dataset else {}
         return self.add("SBATrain", **{**links, "name": name, **asdict(TrainSettings()), **inputs})
 
     def load_adapter(self, name: str, strength: float = 1.0, model: Any = None) -> Node:

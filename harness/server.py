@@ -1,6 +1,7 @@
 """A ComfyUI server on 127.0.0.1 with this pack installed, driven through its HTTP API."""
 
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -95,8 +96,9 @@ def running_server(base: Path, *flags: str) -> Iterator[Server]:
         *("--disable-all-custom-nodes", "--whitelist-custom-nodes", "ComfyUI-SBA"),
         *(() if torch.accelerator.is_available() else ("--cpu",)),
     ]
+    env = {name: value for name, value in os.environ.items() if name != "SBA_CACHE_DIR"}
     with (base / "server.log").open("wb") as log:
-        process = subprocess.Popen(command, cwd=base, stdout=log, stderr=subprocess.STDOUT)
+        process = subprocess.Popen(command, cwd=base, env=env, stdout=log, stderr=subprocess.STDOUT)
     try:
         server = Server(base, f"http://127.0.0.1:{port}", process)
         deadline = time.monotonic() + _START_SECONDS

@@ -3,8 +3,9 @@
 from comfy_api.latest import ComfyExtension, io
 
 from .adapters import SBAApply, SBAInject, SBALoader, SBASave
+from .dataset import SBADataset
 from .host.folders import register_adapter_folders
-from .training import SBADataset, SBALoadSDXL, SBATrain
+from .training import SBALoadSDXL, SBATrain
 
 
 class SBAExtension(ComfyExtension):

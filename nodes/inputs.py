@@ -5,6 +5,7 @@ from typing import Any
 
 from comfy_api.latest import io, ui
 
+from ..sba_core.errors import SBAError
 from ..sba_core.settings import Setting, Settings
 from .host.folders import adapter_name
 
@@ -16,7 +17,8 @@ WORKFLOW = [io.Hidden.prompt, io.Hidden.extra_pnginfo]
 
 def widget(setting: Setting) -> Any:
     name, default = setting.name, setting.default
-    common = {"default": default, "tooltip": setting.help, "advanced": setting.advanced}
+    common = {"default": default, "tooltip": setting.help}
+    common.update(advanced=setting.advanced, optional=setting.advanced)
     if setting.choices:
         return io.Combo.Input(name, options=list(setting.choices), **common)
     if setting.between is None:
@@ -44,6 +46,14 @@ def strength() -> Any:
 def file_name() -> Any:
     tooltip = "The file's name in output/sba. A number is added, so nothing is overwritten."
     return io.String.Input("name", default="my_adapter", tooltip=tooltip)
+
+
+def single(lists: dict[str, list[Any]]) -> dict[str, Any]:
+    """For a node that takes lists: the inputs of which it wants just one."""
+    for name, values in lists.items():
+        if len(values) != 1:
+            raise SBAError(f"{name} takes one value, and was given a list of {len(values)}.")
+    return {name: value for name, (value,) in lists.items()}
 
 
 def saved_report(path: Path, text: str) -> dict[str, Any]:

@@ -9,6 +9,10 @@ T = TypeVar("T")
 
 DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}  # torch's name for each
 MAX_SEED = 2**53 - 1  # the largest whole number that a browser holds exactly
+REGULARISATION_HELP = (
+    "Other pictures of the same kind of thing. They train without the trigger, in turn with the "
+    "dataset's, so that the model keeps its idea of the kind."
+)
 
 
 @dataclass(frozen=True)
@@ -19,6 +23,7 @@ class Setting:
     between: tuple[float, float] | None = None
     step: float | None = None
     choices: tuple[str, ...] = ()
+    longest: int | None = None  # characters
     advanced: bool = False
 
 
@@ -49,6 +54,8 @@ class Settings:
             if setting.between and not setting.between[0] <= value <= setting.between[1]:
                 low, high = setting.between
                 raise SBAError(f"{name} must be between {low} and {high}, not {value}.")
+            if setting.longest and len(value) > setting.longest:
+                raise SBAError(f"{name} must be at most {setting.longest} characters long.")
 
 
 @dataclass(frozen=True)
@@ -74,13 +81,44 @@ class AdapterSettings(Settings):
 @dataclass(frozen=True)
 class DatasetSettings(Settings):
     trigger: str = _setting(
-        "", "A word put at the start of every caption, to use in prompts later."
+        "", "A word put at the start of every caption, to use in prompts later.", longest=1000
     )
     resolution: int = _setting(
         1024,
         "Larger pictures shrink to the area of a square this wide. Smaller ones keep their size.",
         between=(64, 4096),
         step=64,
+    )
+    flip: bool = _setting(
+        False,
+        "Also train on mirror images. Leave it off for faces, text and anything one-sided.",
+        advanced=True,
+    )
+    masks: str = _setting(
+        "sidecar",
+        "Learn only where a mask is white. sidecar takes a-masklabel.png for a.jpg; alpha also "
+        "takes the transparency of a picture that has no such file.",
+        choices=("sidecar", "alpha", "off"),
+        advanced=True,
+    )
+    shuffle_tags: bool = _setting(
+        False, "Vary the order of the tags between a caption's commas.", advanced=True
+    )
+    tag_dropout: float = _setting(
+        0.0, "How often a tag is left out.", between=(0.0, 1.0), step=0.01, advanced=True
+    )
+    keep_tags: int = _setting(
+        1,
+        "How many of a caption's first tags are never moved or left out. The trigger always stays.",
+        between=(0, 1000),
+        advanced=True,
+    )
+    caption_variants: int = _setting(
+        16,
+        "The most wordings that shuffling and tag dropout prepare for one picture. Each is encoded "
+        "before training, and takes 0.3 MB of the cache for every 75 tokens.",
+        between=(1, 256),
+        advanced=True,
     )
 
 
@@ -165,5 +203,12 @@ class TrainSettings(Settings):
         False,
         "Record each size of batch once and replay it, which spares a fast NVIDIA card the wait "
         "for Python. Untested on a GPU.",
+        advanced=True,
+    )
+    regularisation_weight: float = _setting(
+        1.0,
+        "How much a regularisation picture counts, against 1 for each of the dataset's own.",
+        between=(0.0, 10.0),
+        step=0.01,
         advanced=True,
     )

@@ -3,14 +3,32 @@ import copy
 import pytest
 import torch
 from diffusers import StableDiffusionXLPipeline
-from support import MINI
+from support import MINI, load_in_comfyui
 
+from harness.inprocess import import_from_pack
 from harness.server import running_server
+from sba_core.diffusers.backbone import DiffusersBackbone
+from sba_core.settings import DTYPES
 
 
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _not_the_users_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SBA_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.delenv("SBA_CACHE_GB", raising=False)
+        yield
+
+
+@pytest.fixture
+def cache(tmp_path_factory, monkeypatch):
+    """An empty disk cache of the test's own."""
+    monkeypatch.setenv("SBA_CACHE_DIR", str(folder := tmp_path_factory.mktemp("cache")))
+    return folder
 
 
 @pytest.fixture(scope="session")
@@ -44,6 +62,26 @@ def pipeline(new_pipeline):
 
 
 @pytest.fixture(scope="session")
-def server(tmp_path_factory):
-    with running_server(tmp_path_factory.mktemp("comfyui")) as running:
+def extra_root(tmp_path_factory):
+    """A folder that the server's extra_model_paths.yaml lists under `datasets`."""
+    return tmp_path_factory.mktemp("pictures")
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory, extra_root):
+    base = tmp_path_factory.mktemp("comfyui")
+    (paths := base / "paths.yaml").write_text(f"pictures:\n  datasets: '{extra_root}'\n", "utf-8")
+    with running_server(base, "--extra-model-paths-config", str(paths)) as running:
         yield running
+
+
+@pytest.fixture(params=["diffusers", "comfyui"])
+def new_backbone(request, new_pipeline):
+    """The miniature in each host."""
+
+    def build(dtype="fp32"):
+        if request.param == "comfyui":
+            return import_from_pack("nodes.host.backbone").ComfyBackbone(*load_in_comfyui(dtype))
+        return DiffusersBackbone(new_pipeline(getattr(torch, DTYPES[dtype])), torch.device("cpu"))
+
+    return build

@@ -1,14 +1,19 @@
 """Small builders that several test files share."""
 
+import numpy as np
+import pytest
 import torch
 from PIL import Image
 
 from harness.environment import ROOT
+from harness.inprocess import import_from_pack
 from sba_core import UNetAdapter
+from sba_core.data.folder import read_dataset
 from sba_core.diffusers.api import view_of
-from sba_core.settings import AdapterSettings
+from sba_core.settings import AdapterSettings, DatasetSettings, ModelSettings
 from sba_core.training.backbone import Text
-from sba_core.training.cache import Cache, Sample
+from sba_core.training.encoding import encoded
+from sba_core.training.samples import Encoded, Sample
 
 MINI = ROOT / "demo" / "mini_sdxl"
 DATASET = ROOT / "demo" / "dataset"
@@ -58,11 +63,49 @@ def same_weights(a, b):
     return all(torch.equal(p, q) for p, q in pairs)
 
 
-def random_cache(*shapes):
+def random_data(*shapes):
     """For the miniature. A shape is samples, height, width and text tokens."""
     samples = [
         Sample(torch.randn(4, h, w), Text(torch.randn(text, 64), torch.randn(32)), torch.ones(6))
         for count, h, w, text in shapes
         for _ in range(count)
     ]
-    return Cache(samples, samples[0].text)
+    return Encoded.holding(samples, samples[0].text)
+
+
+def texture(size=(128, 128), seed=0):
+    """Smooth, and unlike that of any other seed."""
+    coarse = np.random.default_rng(seed).integers(256, size=(6, 6, 3), dtype=np.uint8)
+    return Image.fromarray(coarse).resize(size, Image.Resampling.BICUBIC)
+
+
+def link(path, target):
+    try:
+        path.symlink_to(target, target_is_directory=target.is_dir())
+    except OSError:
+        pytest.skip("this account may not make links")
+
+
+def contents(folder):
+    """Every name, byte and modification time."""
+    paths = [folder, *folder.rglob("*")]
+    return {p: (p.is_file() and p.read_bytes(), p.stat().st_mtime_ns) for p in paths}
+
+
+def read(folder, regularisation=None, roots=None, **settings):
+    settings = DatasetSettings(**settings)
+    return read_dataset(folder, settings, regularisation=regularisation, roots=roots)
+
+
+def captions(folder, **settings):
+    return {example.name: example.caption for example in read(folder, **settings).examples}
+
+
+def samples_of(backbone, dataset):
+    with encoded(backbone, dataset) as data:
+        return [item.read() for item in data.items]
+
+
+@torch.inference_mode()  # as ComfyUI runs every node
+def load_in_comfyui(dtype="fp32", folder=MINI):
+    return import_from_pack("nodes.host.loading").load_sdxl(folder, ModelSettings(dtype))

@@ -1,3 +1,4 @@
+import json
 import os
 import signal
 import subprocess
@@ -5,7 +6,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import DATASET, MINI
+from PIL import Image
+from support import DATASET, MINI, contents, picture, read, texture
 
 from sba_core import load_adapter
 from sba_core.cli import main
@@ -74,6 +76,46 @@ def test_ctrl_c_saves_the_run_so_far(tmp_path):
     assert load_adapter(kept).lora_B[0].any()
 
 
-def test_help_does_not_wait_for_torch():
-    code = "import sys, sba_core.cli; sys.exit('torch' in sys.modules)"
-    assert subprocess.call([sys.executable, "-c", code]) == 0
+def test_dataset_lists_exports_and_draws_without_torch_or_touching_the_folder(tmp_path):
+    folder, out = tmp_path / "data", tmp_path / "out"
+    texture((300, 150)).save(picture(folder / "3_dog" / "初.jpg", caption="café"))
+    picture(tmp_path / "class" / "b.png")
+    (folder / "empty.png").touch()
+    before = contents(folder)
+    code = "import sys, sba_core.cli; sys.exit(sba_core.cli.main() or 'torch' in sys.modules)"
+    options = ["--resolution", "128", "--trigger", "zwx", "--json", "--export", out]
+    options += ["--sheet", tmp_path / "sheet.png", "--regularisation", tmp_path / "class"]
+    printed = subprocess.check_output([sys.executable, "-c", code, "dataset", folder, *options])
+    assert json.loads(printed) == {
+        "images": [
+            {"file": "3_dog/初.jpg", "caption": "zwx, café", "bucket": [128, 64], "repeats": 3}
+        ],
+        "skipped": [{"file": "empty.png", "reason": "an empty file"}],
+        "regularisation": [
+            {"file": "class/b.png", "caption": "class", "bucket": [128, 128], "repeats": 1}
+        ],
+    }
+    crop = read(folder, resolution=128).examples[0].crop().pixels
+    assert Image.open(out / "3_dog" / "初.jpg.png").tobytes() == crop.tobytes()
+    assert (out / "regularisation" / "class" / "b.png.png").exists()
+    assert Image.open(tmp_path / "sheet.png").width > 2 * 192
+    assert contents(folder) == before
+
+
+def test_dataset_reports_and_refuses_to_write_among_the_pictures(tmp_path, capsys):
+    folder = picture(tmp_path / "data" / "data" / "a.png").parents[1]
+    before = contents(folder)
+    assert main(["dataset", str(folder)]) == 0
+    assert capsys.readouterr().out.startswith("Pictures: 1\nBuckets: 1 at 128x128\n")
+    for option, place in [("--export", "data/x"), ("--export", "."), ("--sheet", "data/a.png")]:
+        assert main(["dataset", str(folder), option, str(tmp_path / place)]) == 1
+        assert "outside the dataset" in capsys.readouterr().err
+    assert contents(folder) == before
+
+
+def test_dataset_names_the_files_in_json_even_when_none_can_train(tmp_path, capsys):
+    picture(tmp_path / "a.png", (8, 8))
+    assert main(["dataset", str(tmp_path), "--json"]) == 1
+    printed = capsys.readouterr()
+    assert [each["file"] for each in json.loads(printed.out)["skipped"]] == ["a.png"]
+    assert "no picture to train on" in printed.err

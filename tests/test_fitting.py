@@ -1,52 +1,47 @@
 """Every plan against the plain path in both hosts, and the way a plan is arrived at."""
 
-from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
 
 import pytest
 import torch
 from diffusers import UNet2DConditionModel
-from support import DATASET, HELD_OUT, MINI, random_adapter, random_cache, same_weights
+from support import (
+    DATASET,
+    HELD_OUT,
+    MINI,
+    load_in_comfyui,
+    random_adapter,
+    random_data,
+    read,
+    same_weights,
+    samples_of,
+)
 from torch.overrides import TorchFunctionMode
 
+from benchmarks.gradients import plainly
 from benchmarks.meters import Allocations, Operations
 from harness.checkpoints import SDXL_UNET
 from harness.inprocess import import_comfyui, import_from_pack
 from sba_core import SBAError, UNetAdapter
 from sba_core.adapter.attachment import Attachment
-from sba_core.data.folder import read_dataset
 from sba_core.diffusers.backbone import DiffusersBackbone
 from sba_core.frozen.regions import can_compile
-from sba_core.frozen.weights import lend
-from sba_core.settings import AdapterSettings, DatasetSettings, ModelSettings, TrainSettings
+from sba_core.settings import AdapterSettings, TrainSettings
 from sba_core.training import loop
 from sba_core.training.backbone import Text
-from sba_core.training.cache import Cache, encode, one_batch_of_each_shape
 from sba_core.training.fitting import fitted
 from sba_core.training.footprint import Shape
+from sba_core.training.order import possible_calls
 from sba_core.training.planner import Planner
 from sba_core.training.recompute import Recompute
 from sba_core.training.run import train
-from sba_core.training.step import Step, backward, noised
+from sba_core.training.samples import Encoded, Item
+from sba_core.training.step import Step, noised
 
 CPU = torch.device("cpu")
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 comfy = import_comfyui()
 ComfyBackbone = import_from_pack("nodes.host.backbone").ComfyBackbone
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA card")
-
-
-@torch.inference_mode()
-def load(dtype="fp32"):
-    return import_from_pack("nodes.host.loading").load_sdxl(MINI, ModelSettings(dtype))
-
-
-@pytest.fixture(params=["diffusers", "comfyui"])
-def new_backbone(request, new_pipeline):
-    if request.param == "comfyui":
-        return lambda dtype="fp32": ComfyBackbone(*load(dtype))
-    return lambda dtype="fp32": DiffusersBackbone(new_pipeline(DTYPES[dtype]), CPU)
 
 
 @pytest.fixture
@@ -65,34 +60,30 @@ def reshaped(new_pipeline):
 @pytest.fixture(scope="module")
 def data(new_pipeline):
     backbone = DiffusersBackbone(new_pipeline(), CPU)
-    return encode(backbone, read_dataset(DATASET, DatasetSettings()).examples[:4])
+    return samples_of(backbone, read(DATASET))[:4]
 
 
-def in_dtype(cache, dtype):
-    texts = [Text(*(part.to(dtype) for part in s.text)) for s in cache.samples]
-    return Cache([replace(s, text=t) for s, t in zip(cache.samples, texts, strict=True)], texts[0])
+def in_dtype(samples, dtype):
+    return [replace(s, text=Text(*(part.to(dtype) for part in s.text))) for s in samples]
 
 
-def gradients(backbone, adapter, cache, run):
-    t = torch.linspace(50, 950, len(cache.samples)).long()
+def gradients(backbone, adapter, samples, run):
+    t = torch.linspace(50, 950, len(samples)).long()
     adapter.zero_grad(set_to_none=False)
-    batch = noised(backbone, cache.samples, t, torch.Generator().manual_seed(0))
+    batch = noised(backbone, samples, t, torch.Generator().manual_seed(0))
     run(torch.ones((), device=backbone.device), *batch)
     return [p.grad.flatten().cpu().clone() for p in adapter.parameters()]
 
 
-def plain_gradients(backbone, adapter, cache):
-    """The host's own layers, keeping everything."""
-    with backbone.denoising(True), ExitStack() as undo:
-        lend(undo, backbone.unet, CPU, backbone.dtype)
-        with Attachment(adapter, backbone.unet):
-            return gradients(backbone, adapter, cache, partial(backward, backbone))
+def plain_gradients(backbone, adapter, samples):
+    with plainly(backbone, adapter) as run:
+        return gradients(backbone, adapter, samples, run)
 
 
-def planned_gradients(backbone, adapter, cache, **options):
-    cache, settings = in_dtype(cache, backbone.dtype), TrainSettings(batch_size=4, **options)
-    with fitted(backbone, adapter, cache, settings) as (plan, run):
-        return plan, gradients(backbone, adapter, cache, run)
+def planned_gradients(backbone, adapter, samples, **options):
+    samples, settings = in_dtype(samples, backbone.dtype), TrainSettings(batch_size=4, **options)
+    with fitted(backbone, adapter, Encoded.holding(samples, None), settings) as (plan, run):
+        return plan, gradients(backbone, adapter, samples, run)
 
 
 def least_cosine(found, expected):
@@ -138,9 +129,9 @@ def test_rounded_paths_point_the_same_way(new_backbone, unet, data, dtype, optio
 
 
 def test_8_bits_reach_the_same_held_out_loss(new_pipeline, tmp_path):
-    dataset, held_out = (read_dataset(f, DatasetSettings()) for f in (DATASET, HELD_OUT))
+    dataset, held_out = read(DATASET), read(HELD_OUT)
     judge = DiffusersBackbone(new_pipeline(), CPU)
-    samples = encode(judge, held_out.examples).samples
+    samples = list(map(Item.holding, samples_of(judge, held_out)))
 
     def loss(**options):
         backbone = DiffusersBackbone(new_pipeline(torch.bfloat16), CPU)
@@ -158,7 +149,7 @@ def test_8_bits_reach_the_same_held_out_loss(new_pipeline, tmp_path):
 
 @pytest.mark.parametrize("bypass", [False, True])
 def test_8_bits_see_a_lora_and_leave_the_model_as_it_was(unet, data, bypass):
-    model, clip, vae = load()
+    model, clip, vae = load_in_comfyui()
     layer = "unet.up_blocks.1.attentions.1.proj_out"
     lora = {
         f"{layer}.lora_B.weight": torch.randn(64, 2),
@@ -185,7 +176,7 @@ def test_a_model_that_comfyui_stores_in_fp8_trains(unet, data, precision):
         model = import_from_pack("nodes.host.diffusers_folder").load_model(
             MINI, torch.float8_e4m3fn
         )
-    (exact, clip, vae), adapter = load(), random_adapter(unet)
+    (exact, clip, vae), adapter = load_in_comfyui(), random_adapter(unet)
     with torch.inference_mode():
         exact.model.load_state_dict(model.model.state_dict())
     backbone = ComfyBackbone(model, clip, vae)
@@ -205,15 +196,15 @@ def test_a_model_that_comfyui_stores_in_fp8_trains(unet, data, precision):
 )
 def test_the_predicted_peak_is_within_a_tenth(reshaped, unet, shape, adapter, options):
     wider = {"block_out_channels": [64, 128, 256], "transformer_layers_per_block": [1, 2, 3]}
-    backbone, cache = reshaped({**unet.config, **wider}), random_cache(shape)
+    backbone, held = reshaped({**unet.config, **wider}), random_data(shape)
     settings = TrainSettings(steps=2, batch_size=shape[0], **options)
     with Allocations(CPU) as memory:
         trained = UNetAdapter.create(backbone.unet, AdapterSettings(**adapter))
         with (
-            fitted(backbone, trained, cache, settings) as (plan, run),
+            fitted(backbone, trained, held, settings) as (plan, run),
             Operations(backbone.unet.module.parameters()) as watched,
         ):
-            list(loop.steps(backbone, trained, cache, settings, run))
+            list(loop.steps(backbone, trained, held, settings, run))
     assert plan.peak == pytest.approx(memory.peak + watched.bytes_read, rel=0.1)
     assert bool(plan.recompute.norms) == bool({"memory_limit", "checkpointing"} & set(options))
 
@@ -272,8 +263,8 @@ def test_where_nothing_fits_it_says_what_to_lower(plans, options, remedy):
 
 def test_the_largest_batch_is_tried_first_and_a_failure_falls_back(new_backbone, unet):
     backbone, adapter, events = new_backbone(), random_adapter(unet), []
-    cache, start = random_cache((5, 8, 8, 77), (1, 24, 24, 77), (3, 16, 24, 77)), adapter.copy()
-    assert sorted(map(len, one_batch_of_each_shape(cache, 2))) == [1, 1, 1, 2, 2]
+    held, start = random_data((5, 8, 8, 77), (1, 24, 24, 77), (3, 16, 24, 77)), adapter.copy()
+    assert sorted(shape.samples for shape in possible_calls(held, 2)[0]) == [1, 1, 1, 2, 2]
     tried = []
 
     def run_out_twice(_, args):
@@ -283,7 +274,7 @@ def test_the_largest_batch_is_tried_first_and_a_failure_falls_back(new_backbone,
 
     backbone.unet.module.register_forward_pre_hook(run_out_twice)
     settings, random_state = TrainSettings(batch_size=2), torch.get_rng_state()
-    with fitted(backbone, adapter, cache, settings, events.append) as (plan, _):
+    with fitted(backbone, adapter, held, settings, events.append) as (plan, _):
         assert tried == [(2, 4, 16, 24)] * 3
         assert plan.recompute.norms and not plan.eight_bit
         assert "Recomputing the norms" in events[-1].note
@@ -305,12 +296,13 @@ class NoReading(TorchFunctionMode):
 @pytest.mark.parametrize(("dtype", "optimizer"), [("fp16", "adalite"), ("bf16", "adamw")])
 def test_a_step_reads_nothing_back(new_backbone, unet, dtype, optimizer):
     backbone, adapter = new_backbone(dtype), random_adapter(unet)
-    cache = in_dtype(random_cache((1, 8, 8, 77)), backbone.dtype)
+    samples = in_dtype([random_data((1, 8, 8, 77)).items[0].read()], backbone.dtype)
+    held = Encoded.holding(samples, None)
     settings = TrainSettings(optimizer=optimizer, checkpointing="on")
-    with fitted(backbone, adapter, cache, settings) as (_, run):
+    with fitted(backbone, adapter, held, settings) as (_, run):
         step = Step(backbone, adapter, settings, run)
         with NoReading():
-            batch = noised(backbone, cache.samples, torch.tensor([500]), torch.Generator())
+            batch = noised(backbone, samples, torch.tensor([500]), torch.Generator())
             result = step([batch, batch])
     assert result[0] > 0
 
@@ -319,9 +311,9 @@ def test_a_step_on_sdxls_layers_dispatches_under_9000_operations(reshaped, unet)
     deep = {"transformer_layers_per_block": [1, 2, 10], "layers_per_block": 2}
     backbone = reshaped({**unet.config, **deep, "block_out_channels": [32, 96, 128]})
     adapter, settings = UNetAdapter.create(backbone.unet, AdapterSettings()), TrainSettings(steps=1)
-    cache = random_cache((1, 8, 8, 77))
-    with fitted(backbone, adapter, cache, settings) as (_, run), Operations() as operations:
-        list(loop.steps(backbone, adapter, cache, settings, run))
+    held = random_data((1, 8, 8, 77))
+    with fitted(backbone, adapter, held, settings) as (_, run), Operations() as operations:
+        list(loop.steps(backbone, adapter, held, settings, run))
     assert len(adapter.layers) == 582
     assert 5000 < operations.count <= 9000
 

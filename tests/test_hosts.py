@@ -11,17 +11,25 @@ from diffusers import AutoencoderKL, UNet2DConditionModel
 from huggingface_hub import hf_hub_download
 from PIL import Image
 from safetensors.torch import load_file, save_file
-from support import DATASET, MINI, random_adapter, random_cache, same_weights, unet_inputs
+from support import (
+    DATASET,
+    MINI,
+    load_in_comfyui,
+    random_adapter,
+    random_data,
+    read,
+    same_weights,
+    samples_of,
+    unet_inputs,
+)
 from torch.testing import assert_close
 
 from harness.checkpoints import SDXL_UNET, SDXL_VAE, empty_unet
 from harness.inprocess import import_comfyui, import_from_pack
 from sba_core import UNetAdapter, apply_adapter, load_adapter, save_adapter
-from sba_core.data.folder import read_dataset
 from sba_core.diffusers.api import view_of
 from sba_core.diffusers.backbone import DiffusersBackbone
-from sba_core.settings import AdapterSettings, DatasetSettings, ModelSettings, TrainSettings
-from sba_core.training.cache import encode
+from sba_core.settings import AdapterSettings, ModelSettings, TrainSettings
 from sba_core.training.fitting import fitted
 from sba_core.training.run import train
 
@@ -30,11 +38,6 @@ comfy = import_comfyui()
 ComfyBackbone = import_from_pack("nodes.host.backbone").ComfyBackbone
 with_adapter = import_from_pack("nodes.host.sampling").with_adapter
 PackError = import_from_pack("sba_core").SBAError
-
-
-@torch.inference_mode()  # as ComfyUI runs every node
-def load(folder=MINI, dtype="fp32"):
-    return import_from_pack("nodes.host.loading").load_sdxl(folder, ModelSettings(dtype))
 
 
 @torch.inference_mode()
@@ -62,11 +65,11 @@ def fit(backbone, output, shape=None, **settings):
     settings = TrainSettings(
         **{"steps": 6, "batch_size": 2, "lr": 0.01, "lr_gate": 0.01, **settings}
     )
-    return train(backbone, start, read_dataset(DATASET, DatasetSettings()), settings, output)
+    return train(backbone, start, read(DATASET), settings, output)
 
 
 def test_a_file_from_either_host_gives_the_same_output_in_both(pipeline, unet, tmp_path):
-    model, clip, vae = load()
+    model, clip, vae = load_in_comfyui()
     shape, inputs = AdapterSettings(4, 3, True, True), unet_inputs()
     backbones = DiffusersBackbone(pipeline, CPU), ComfyBackbone(model, clip, vae)
     outcomes = [fit(backbone, tmp_path / "a.safetensors", shape) for backbone in backbones]
@@ -102,7 +105,7 @@ def test_both_hosts_name_the_same_layers_at_full_size():
 
 
 def test_checkpointed_equals_plain_and_the_weights_are_only_borrowed(tmp_path):
-    model, clip, vae = load()
+    model, clip, vae = load_in_comfyui()
     before = {name: (p, p.clone()) for name, p in model.model.named_parameters()}
     on, off = (
         fit(ComfyBackbone(model, clip, vae), tmp_path / "a.safetensors", checkpointing=mode).adapter
@@ -111,7 +114,7 @@ def test_checkpointed_equals_plain_and_the_weights_are_only_borrowed(tmp_path):
     assert same_weights(on, off)
     backbone = ComfyBackbone(model, clip, vae)
     backbone.encode_text("")
-    with fitted(backbone, on, random_cache((1, 8, 8, 77)), TrainSettings()):
+    with fitted(backbone, on, random_data((1, 8, 8, 77)), TrainSettings()):
         assert not comfy.model_management.current_loaded_models
         for name, p in model.model.named_parameters():
             assert p.data_ptr() == before[name][0].data_ptr()
@@ -121,46 +124,44 @@ def test_checkpointed_equals_plain_and_the_weights_are_only_borrowed(tmp_path):
     assert not comfy.model_management.in_training
 
 
+def assert_trains_as(pipeline, changed, loaded, folder):
+    """The changed MODEL has the pipeline's losses, and not those of the MODEL that was loaded."""
+    backbones = (
+        DiffusersBackbone(pipeline, CPU),
+        ComfyBackbone(changed, *loaded[1:]),
+        ComfyBackbone(*loaded),
+    )
+    expected, ours, bare = (fit(b, folder / "a.safetensors", steps=4).losses for b in backbones)
+    assert ours == pytest.approx(expected, rel=1e-3)
+    assert ours != pytest.approx(bare, rel=1e-2)
+
+
 def test_training_sees_an_adapter_that_is_already_on_the_model(pipeline, tmp_path):
     earlier = random_adapter(pipeline.unet)
     save_adapter(earlier, tmp_path / "earlier.safetensors")
-    model, clip, vae = load()
+    model, clip, vae = load_in_comfyui()
     with torch.inference_mode():  # where a move to the card and back replaces every tensor
         moved = load_adapter(tmp_path / "earlier.safetensors").double().float()
     stacked = with_adapter(model, moved, 8.0)
     apply_adapter(pipeline.unet, earlier, 8.0)
-    backbones = (
-        DiffusersBackbone(pipeline, CPU),
-        ComfyBackbone(stacked, clip, vae),
-        ComfyBackbone(model, clip, vae),
-    )
-    expected, ours, bare = (fit(b, tmp_path / "a.safetensors", steps=2).losses for b in backbones)
-    assert ours == pytest.approx(expected, rel=1e-3)
-    assert ours != pytest.approx(bare, rel=1e-2)
+    assert_trains_as(pipeline, stacked, (model, clip, vae), tmp_path)
 
 
 def test_training_sees_a_lora_that_is_already_on_the_model(pipeline, tmp_path):
     layer, up, down = "up_blocks.1.attentions.1.proj_out", torch.randn(64, 2), torch.randn(2, 64)
-    model, clip, vae = load()
+    model, clip, vae = load_in_comfyui()
     lora = {f"unet.{layer}.lora_B.weight": up, f"unet.{layer}.lora_A.weight": down}
     with torch.inference_mode():
-        patched, _ = comfy.sd.load_lora_for_models(model, None, lora, 0.3, 0)
-    pipeline.unet.get_submodule(layer).weight.data += 0.3 * up @ down
-    backbones = (
-        DiffusersBackbone(pipeline, CPU),
-        ComfyBackbone(patched, clip, vae),
-        ComfyBackbone(model, clip, vae),
-    )
-    expected, ours, bare = (fit(b, tmp_path / "a.safetensors", steps=2).losses for b in backbones)
-    assert ours == pytest.approx(expected, rel=1e-3)
-    assert ours != pytest.approx(bare, rel=1e-2)
+        patched, _ = comfy.sd.load_lora_for_models(model, None, lora, 1.0, 0)
+    pipeline.unet.get_submodule(layer).weight.data += up @ down
+    assert_trains_as(pipeline, patched, (model, clip, vae), tmp_path)
 
 
 @pytest.mark.parametrize(
     "caption", ["", "a red circle", "poster (year:2019) wow! embedding:x", "a blue square, " * 40]
 )
 def test_both_hosts_encode_a_caption_as_the_same_literal_text(pipeline, caption):
-    ours = ComfyBackbone(*load()).encode_text(caption)
+    ours = ComfyBackbone(*load_in_comfyui()).encode_text(caption)
     theirs = DiffusersBackbone(pipeline, CPU).encode_text(caption)
     assert_close(tuple(ours), tuple(theirs), rtol=1e-4, atol=1e-4)
 
@@ -176,13 +177,12 @@ def test_the_real_vae_gives_both_hosts_the_same_latents_for_an_fp16_model(new_pi
 
     pipeline = new_pipeline(torch.float16)
     pipeline.vae = real.half()
-    model, clip, _ = load(dtype="fp16")
+    model, clip, _ = load_in_comfyui(dtype="fp16")
     with torch.inference_mode():
         weights = load_file(hf_hub_download(SDXL_VAE, "sdxl_vae.safetensors"))
         vae = comfy.sd.VAE(weights, dtype=torch.float16)
-    examples = read_dataset(tmp_path, DatasetSettings()).examples
     theirs, ours = (
-        encode(backbone, examples).samples[0].latent
+        samples_of(backbone, read(tmp_path))[0].latent
         for backbone in (DiffusersBackbone(pipeline, CPU), ComfyBackbone(model, clip, vae))
     )
     assert_close(ours, theirs, rtol=1e-3, atol=1e-3)
@@ -194,7 +194,11 @@ def test_the_real_vae_gives_both_hosts_the_same_latents_for_an_fp16_model(new_pi
 
 @pytest.mark.parametrize(("dtype", "computed"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
 def test_comfyui_trains_in_16_bits(tmp_path, dtype, computed):
-    exact, rounded, seen = ComfyBackbone(*load()), ComfyBackbone(*load(dtype=dtype)), set()
+    exact, rounded, seen = (
+        ComfyBackbone(*load_in_comfyui()),
+        ComfyBackbone(*load_in_comfyui(dtype=dtype)),
+        set(),
+    )
     rounded.unet.module.out.register_forward_hook(lambda _, __, y: seen.add(y.dtype))
     exact, rounded = (
         fit(backbone, tmp_path / "a.safetensors", steps=3, batch_size=1)
@@ -214,7 +218,7 @@ def test_both_hosts_read_a_v_prediction_schedule(folder):
     file = folder / "scheduler" / "scheduler_config.json"
     changes = {"prediction_type": "v_prediction", "rescale_betas_zero_snr": True}
     file.write_text(json.dumps({**json.loads(file.read_text()), **changes}))
-    ours = ComfyBackbone(*load(folder)).schedule
+    ours = ComfyBackbone(*load_in_comfyui(folder=folder)).schedule
     theirs = DiffusersBackbone.load(folder, ModelSettings()).schedule
     assert ours.v_prediction and theirs.v_prediction
     assert_close(ours.alphas_cumprod, theirs.alphas_cumprod)
@@ -226,14 +230,19 @@ def test_a_folder_that_lacks_a_weight_is_refused(folder, part):
     (file,) = (MINI / part).glob("*.safetensors")
     save_file(dict(sorted(load_file(file).items())[1:]), folder / part / file.name)
     with pytest.raises(PackError, match="lacks the weight"):
-        load(folder)
+        load_in_comfyui(folder=folder)
 
 
 def test_a_folder_of_fp16_variants_loads_in_both_hosts(folder, unet):
     for file in list(folder.glob("*/*.safetensors")):
         file.rename(file.with_suffix(".fp16.safetensors"))
     expected = unet(**unet_inputs()).sample
-    assert_close(comfy_output(load(folder)[0], unet_inputs()), expected, rtol=1e-4, atol=1e-4)
+    assert_close(
+        comfy_output(load_in_comfyui(folder=folder)[0], unet_inputs()),
+        expected,
+        rtol=1e-4,
+        atol=1e-4,
+    )
     assert same_weights(
         DiffusersBackbone.load(folder, ModelSettings("fp32")).unet.module.cpu(), unet
     )

@@ -48,7 +48,7 @@ def test_training_from_the_page(page, server, tmp_path):
     page.evaluate("window.app.queuePrompt(0)")
 
     reports = page.locator(".sba-report")
-    expect(reports.first).to_have_value("Pictures: 16\nSizes: 16 at 128x128", timeout=60_000)
+    expect(reports.first).to_have_value("Pictures: 16\nBuckets: 16 at 128x128", timeout=60_000)
     page.wait_for_function(
         """window.app.graph.findNodesByType("SBALoader")[0].widgets[0].options.values
             .includes("from_page_00001.safetensors")"""

@@ -204,23 +204,6 @@ def test_a_loaded_adapter_that_is_trained_further_counts_once(server, installed)
     )
 
 
-def test_an_edited_caption_makes_the_dataset_run_again(server):
-    file = picture(server.base / "input" / "edited" / "a.png")
-    graph = Graph()
-    dataset = graph.dataset("edited")
-    report = graph.add("PreviewAny", source=[dataset[0], 2])
-    assert "Without a .txt caption" in server.run(graph)[report.id]["text"][0]
-    file.with_suffix(".txt").write_text("a red square")
-    assert "Without a .txt caption" not in server.run(graph)[report.id]["text"][0]
-
-
-def test_a_datasets_root_is_listed_and_read(server):
-    picture(server.base / "datasets" / "Übung" / "初音 (1).png", caption="a red square")
-    graph = Graph()
-    report = graph.add("PreviewAny", source=[graph.dataset("Übung")[0], 2])
-    assert server.run(graph)[report.id]["text"] == ["Pictures: 1\nSizes: 1 at 128x128"]
-
-
 def test_a_cancel_keeps_the_work_and_the_base_model(server, base):
     graph = Graph()
     graph.train(graph.dataset(), "cancelled", steps=1_000_000, lr=0.01)
@@ -265,8 +248,6 @@ def test_wrong_files_are_named_and_left_as_they_are(server, base, installed):
     ("folder", "name", "message"),
     [
         ("empty", "a", "empty has no picture to train on. The folder is empty"),
-        ("../output", "a", "extra_model_paths.yaml"),
-        ("{base}/output", "a", "extra_model_paths.yaml"),
         ("demo/dataset", "../a", "cannot be a file's name"),
         ("demo/dataset", "/a", "cannot be a file's name"),
         ("demo/dataset", "C:a", "cannot be a file's name"),
@@ -275,10 +256,7 @@ def test_wrong_files_are_named_and_left_as_they_are(server, base, installed):
 def test_bad_folders_and_names_are_refused(server, folder, name, message):
     (server.base / "input" / "empty").mkdir(exist_ok=True)
     graph = Graph()
-    # Through a link, which ComfyUI does not check against the list.
-    text = graph.add("PrimitiveString", value=folder.format(base=server.base))[0]
-    linked = graph.add("ComfySwitchNode", switch=True, on_true=text, on_false=text)[0]
-    graph.train(graph.dataset(linked), name, steps=1)
+    graph.train(graph.dataset(folder), name, steps=1)
     with pytest.raises(WorkflowError, match=message):
         server.run(graph)
 

@@ -1,21 +1,17 @@
 import json
 import weakref
-from itertools import islice
-from random import Random
 
 import pytest
 import torch
 from diffusers import DDPMScheduler
-from support import DATASET, HELD_OUT, picture, same_weights, unet_inputs
+from support import DATASET, HELD_OUT, picture, read, same_weights, unet_inputs
 from torch.testing import assert_close
 
 from sba_core import SBAError, UNetAdapter, load_adapter
-from sba_core.data.folder import read_dataset
 from sba_core.diffusers.backbone import DiffusersBackbone
 from sba_core.optim import recipe
-from sba_core.settings import AdapterSettings, DatasetSettings, TrainSettings
+from sba_core.settings import AdapterSettings, TrainSettings
 from sba_core.training import loop
-from sba_core.training.cache import batches, encode
 from sba_core.training.objective import NoiseSchedule
 from sba_core.training.run import train
 from sba_core.training.step import Batch, noised
@@ -31,7 +27,7 @@ def mixed(tmp_path):
     for index in range(4):
         caption = "a green circle, " * (1 + 44 * (index == 0))
         picture(tmp_path / "data" / f"c{index}.png", (70 + index, 70), "green", caption)
-    return read_dataset(tmp_path / "data", DatasetSettings(trigger="zwx"))
+    return read(tmp_path / "data", trigger="zwx")
 
 
 @pytest.fixture
@@ -51,7 +47,7 @@ def run(new_pipeline, mixed, tmp_path):
     [("float32", "adalite"), ("bfloat16", "adalite"), ("float32", "adamw")],
 )
 def test_held_out_loss_falls(run, new_pipeline, dtype, optimizer):
-    dataset, held_out = (read_dataset(f, DatasetSettings()) for f in (DATASET, HELD_OUT))
+    dataset, held_out = read(DATASET), read(HELD_OUT)
     pipeline = new_pipeline(getattr(torch, dtype))
     outcome = run(pipeline, dataset, held_out, steps=40, optimizer=optimizer)
     before, after = outcome.validation
@@ -68,7 +64,7 @@ def test_checkpointed_equals_plain(run):
 def test_accumulation_equals_a_larger_batch(run, tmp_path, monkeypatch):
     for index, colour in enumerate(["red", "blue", "green", "white"]):
         picture(tmp_path / "four" / f"{index}.png", (64, 64), colour, colour)
-    dataset = read_dataset(tmp_path / "four", DatasetSettings())
+    dataset = read(tmp_path / "four")
 
     def with_fixed_noise(backbone, samples, *_):
         t = torch.tensor([500])
@@ -92,7 +88,7 @@ def test_fp16_scales_the_loss_and_redoes_a_step_that_overflows(run, new_pipeline
     pipeline.unet.conv_out.register_forward_hook(
         lambda _, __, y: y.register_hook(overflow_once) and None
     )
-    outcome = run(pipeline, read_dataset(tmp_path / "one", DatasetSettings()), steps=3)
+    outcome = run(pipeline, read(tmp_path / "one"), steps=3)
     assert len(outcome.losses) == 3 < len(scaled) - 1
     assert min(scaled) > 1
     assert outcome.adapter.is_finite()
@@ -110,7 +106,7 @@ def cancel_after_step_2(progress):
 
 def test_a_cancel_in_backward_keeps_the_last_whole_step(run, pipeline, tmp_path):
     with pytest.raises(Cancelled):
-        run(listener=cancel_after_step_2)
+        run(listener=cancel_after_step_2, batch_size=1)
 
     # The first adapted block is recomputed last. After the trial, its eighth run ends step 3.
     calls, base = [], pipeline.unet(**unet_inputs()).sample
@@ -123,7 +119,7 @@ def test_a_cancel_in_backward_keeps_the_last_whole_step(run, pipeline, tmp_path)
     block = pipeline.unet.down_blocks[1].attentions[0].transformer_blocks[0]
     block.norm1.register_forward_hook(cancel_in_backward)
     with pytest.raises(Cancelled):
-        run(pipeline, checkpointing="on")
+        run(pipeline, checkpointing="on", batch_size=1)
 
     between, within = sorted((tmp_path / "out").iterdir())
     assert between.name == "a_stopped_at_2.safetensors"
@@ -197,14 +193,6 @@ def test_the_unet_gets_each_pictures_own_sizes(run, pipeline, mixed):
     run(pipeline, steps=5)
     assert seen == {example.framing.size_conditioning for example in mixed.examples}
     assert len(seen) == 6
-
-
-def test_an_epoch_holds_every_picture_once_and_dropout_empties_captions(pipeline, mixed):
-    cache = encode(DiffusersBackbone(pipeline, CPU), mixed.examples)
-    epoch = [s for batch in islice(batches(cache, 2, 0.0, Random(0)), 5) for s in batch]
-    assert sorted(map(id, epoch)) == sorted(map(id, cache.samples))
-    for batch in islice(batches(cache, 2, 1.0, Random(0)), 5):
-        assert all(torch.equal(s.text.context[-77:], cache.empty_text.context) for s in batch)
 
 
 def test_the_rates_rise_then_fall_and_reach_the_optimizer(run):

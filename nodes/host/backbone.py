@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cached_property
 from typing import Any
 
 import comfy.model_sampling as sampling
@@ -10,11 +11,13 @@ import torch
 from comfy.ldm.modules.attention import attention_pytorch
 from comfy.ldm.modules.diffusionmodules.util import timestep_embedding
 from comfy.sdxl_clip import SDXLClipModel
+from comfy.weight_adapter import WeightAdapterBase
 from torch import Tensor
 
 from ...sba_core.adapter.attachment import Attachment
 from ...sba_core.errors import SBAError
 from ...sba_core.training.backbone import Text
+from ...sba_core.training.identity import identity
 from ...sba_core.training.objective import NoiseSchedule
 from .loading import name_of
 from .sampling import adapters_on
@@ -46,6 +49,22 @@ def _computing_in_fp32(vae: Any) -> Any:
     return precise
 
 
+@torch.inference_mode()
+def _as_patched(patcher: Any) -> Any:
+    """The weights as loaded, whichever clone has patched them since, and this one's changes."""
+
+    def plain(patch: Any) -> Any:
+        return (patch.name, patch.weights) if isinstance(patch, WeightAdapterBase) else patch
+
+    weights = {
+        key: (weight, [tuple(map(plain, patch)) for patch in patches])
+        for key, ((weight, _), *patches) in patcher.get_key_patches().items()
+        if not key.startswith("clip_l.transformer.text_projection")  # unused, and never initialised
+    }
+    others = patcher.object_patches, patcher.weight_wrapper_patches, patcher.injections
+    return weights, others, patcher.forced_hooks
+
+
 def _differentiable_attention(_: Any, *args: Any, **kwargs: Any) -> Any:
     """Sage, flash and ComfyUI's chunked attention have no backward."""
     return attention_pytorch(*args, **kwargs)
@@ -63,6 +82,18 @@ class ComfyBackbone:
         if not isinstance(getattr(clip, "cond_stage_model", None), SDXLClipModel):
             raise SBAError("The CLIP is missing or is not SDXL's pair of text encoders.")
         self._model, self._clip, self._vae = model, clip, _computing_in_fp32(vae)
+
+    @cached_property
+    def vae_identity(self) -> str:
+        scaling = self._model.model.latent_format
+        return identity(
+            _as_patched(self._vae.patcher), type(scaling).__name__, scaling.scale_factor
+        )
+
+    @cached_property
+    def clip_identity(self) -> str:
+        clip = self._clip
+        return identity(_as_patched(clip.patcher), clip.layer_idx, clip.tokenizer_options)
 
     @torch.inference_mode()
     def encode_image(self, pixels: Tensor) -> Tensor:

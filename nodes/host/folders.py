@@ -1,17 +1,15 @@
-"""Where adapters, models and datasets live. Names come from workflows, which are untrusted."""
+"""Where adapters and models live. Names come from workflows, which are untrusted."""
 
 import os
 import re
 from pathlib import Path
-from typing import NamedTuple
 
 import folder_paths
 
-from ...sba_core.data.folder import is_listed
 from ...sba_core.errors import SBAError
 
-_DEMO = Path(__file__).parents[2] / "demo"
-_DEMO_MODEL, _DEMO_DATASET = "demo/mini_sdxl", "demo/dataset"
+PACK = Path(__file__).parents[2]
+_DEMO_MODEL = "demo/mini_sdxl"
 
 
 def _output() -> Path:
@@ -76,45 +74,10 @@ def models() -> dict[str, Path]:
     for root in map(Path, folder_paths.get_folder_paths("diffusers")):
         for index in sorted([*root.glob("*/model_index.json"), *root.glob("*/*/model_index.json")]):
             found.setdefault(f"diffusers/{index.parent.relative_to(root).as_posix()}", index.parent)
-    return {**found, _DEMO_MODEL: _DEMO / "mini_sdxl"}
+    return {**found, _DEMO_MODEL: PACK / _DEMO_MODEL}
 
 
 def model_path(name: str) -> Path:
     if (path := models().get(name)) is None:
         raise SBAError(f"There is no model named {name} in models/checkpoints or models/diffusers.")
     return path
-
-
-class DatasetFolder(NamedTuple):
-    path: Path
-    root: Path  # nothing outside it may be read
-
-
-def _dataset_roots() -> list[Path]:
-    extra = folder_paths.folder_names_and_paths.get("datasets", [[]])[0]
-    return [Path(root) for root in (folder_paths.get_input_directory(), *extra)]
-
-
-def dataset_names() -> list[str]:
-    names: list[str] = []
-    for root in _dataset_roots():
-        for parent, children, _ in os.walk(root):
-            children[:] = filter(is_listed, children)
-            names += [Path(parent, child).relative_to(root).as_posix() for child in children]
-    return sorted({*names, _DEMO_DATASET}, key=lambda name: (name == "3d", name))  # 3d: ComfyUI's
-
-
-def dataset_folder(name: str) -> DatasetFolder:
-    relative = Path(name.replace("\\", "/"))
-    # Checked before the disk is touched: on Windows, looking at a network path signs in to it.
-    if relative.parts and not relative.anchor and ".." not in relative.parts:
-        for root in _dataset_roots():
-            path = root / relative
-            if path.is_dir() and folder_paths.is_within_directory(root, path):
-                return DatasetFolder(path, root)
-    if name == _DEMO_DATASET:
-        return DatasetFolder(_DEMO / "dataset", _DEMO)
-    raise SBAError(
-        f"There is no dataset folder {name!r} inside ComfyUI's input or datasets folder. Move it "
-        "there, or list its parent under `datasets` in extra_model_paths.yaml."
-    )

@@ -5,13 +5,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
-from uuid import uuid4
 
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 
 from ..errors import SBAError
+from ..files import write_whole
 from .layer import TENSOR_NAMES
 from .stacked import UNetAdapter
 
@@ -35,15 +35,7 @@ def save_adapter(
     }
     data = save(tensors, {**adapter.metadata, **(metadata or {}), "sba_format": FORMAT})
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{uuid4().hex}.partial")
-    try:
-        with partial.open("xb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    write_whole(path, data)
 
 
 def load_adapter(path: str | os.PathLike[str]) -> UNetAdapter:

@@ -2,10 +2,8 @@
 
 import math
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from itertools import product
-
-from PIL import Image, ImageOps
 
 STEP = 64
 _MAX_ASPECT = 4
@@ -24,6 +22,7 @@ def _largest_grids(cells: int) -> list[Size]:
     ]
 
 
+@lru_cache(maxsize=4096)
 def choose_bucket(original: Size, resolution: int) -> Size:
     """Of the largest sizes in multiples of 64 that fit the area, the one that crops least."""
     width, height = original
@@ -32,6 +31,13 @@ def choose_bucket(original: Size, resolution: int) -> Size:
         key=lambda grid: (abs(math.log(grid[0] * height / (grid[1] * width))), -math.prod(grid)),
     )
     return w * STEP, h * STEP
+
+
+def centre_box(extent: tuple[float, float], shape: Size) -> tuple[float, float, float, float]:
+    """Left, top, right and bottom of the largest centred part that has the shape."""
+    width, height = extent
+    w, h = min(width, height * shape[0] / shape[1]), min(height, width * shape[1] / shape[0])
+    return (width - w) / 2, (height - h) / 2, (width + w) / 2, (height + h) / 2
 
 
 @dataclass(frozen=True)
@@ -52,10 +58,7 @@ class Framing:
         top, left = round((height * self.scale - h) / 2), round((width * self.scale - w) / 2)
         return height, width, top, left, h, w
 
-    def apply(self, image: Image.Image) -> Image.Image:
-        return ImageOps.fit(image, self.bucket, Image.Resampling.LANCZOS)
-
-    def preview(self, image: Image.Image, longest: int) -> Image.Image:
-        """The same crop, small."""
-        w, h = (side * longest // max(self.bucket) for side in self.bucket)
-        return ImageOps.fit(image, (w, h), Image.Resampling.BOX)
+    @property
+    def lost(self) -> float:
+        """The share of the picture that the crop cuts off."""
+        return 1 - math.prod(self.bucket) / (math.prod(self.original) * self.scale**2)

@@ -1,28 +1,64 @@
-"""Caption files and the trigger word."""
+"""Caption text: reading it, placing the trigger, and varying its tags."""
 
 import re
-from pathlib import Path
+import unicodedata
+from random import Random
 
 import charset_normalizer
 
 from ..errors import SBAError
+from ..settings import DatasetSettings
+from .listing import File
 
-SUFFIXES = (".txt", ".caption")
+SUFFIXES = (".txt", ".caption", ".txt.txt")  # the last is Notepad's, with extensions hidden
 MAX_BYTES = 20_000
+_POOLED = 75  # tokens that the pooled vector sees. A token takes a byte at least
+_INVISIBLE = re.compile("[\x00-\x08\x0e-\x1b\x7f\u200b\ufeff\ud800-\udfff]")
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+# What another code page looks like when it is read as Windows-1252.
+_GARBLED = re.compile("[^\x00-\x7f\u2013-\u2026«»\xa0]{3}|[\x01-\x08ƒ]")
 
 
-def read_caption(path: Path) -> str:
-    """The file's text on one line, with the escapes that taggers put before brackets removed."""
-    if path.stat().st_size > MAX_BYTES:
-        raise SBAError(f"its caption {path.name} is larger than {MAX_BYTES} bytes; shorten it")
-    text = charset_normalizer.from_path(path, cp_isolation=["utf_8", "utf_16", "cp1252"]).best()
-    if text is None:
-        raise SBAError(f"its caption {path.name} is in an unknown encoding; save it as UTF-8")
-    return " ".join(re.sub(r"\\([()])", r"\1", str(text)).split())
+def read_text(file: File, limit: int) -> str:
+    with file.open(limit) as opened:
+        data = opened.read(limit)
+    # The first that decodes. Left to rank them, the library garbles UTF-8 with tags such as >_<.
+    readings = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=1e9)
+    text = min(readings, key=lambda reading: _ENCODINGS.index(reading.encoding), default=None)
+    if text is None or (text.encoding == "cp1252" and _GARBLED.search(str(text))):
+        raise SBAError("in an unknown encoding; save it as UTF-8")
+    return str(text)
+
+
+def tidy(text: str) -> str:
+    """On one line, and without the escapes that taggers put before brackets."""
+    plain = re.sub(r"\\([()])", r"\1", _INVISIBLE.sub("", text))
+    return " ".join(unicodedata.normalize("NFC", plain).split())
 
 
 def with_trigger(caption: str, trigger: str) -> str:
-    """Put the trigger first: the gates see only a caption's first 75 tokens."""
-    if not trigger or re.match(rf"{re.escape(trigger)}(?!\w)", caption, re.IGNORECASE):
+    """The caption with the trigger early enough for the pooled vector, and so for the gates."""
+    if not trigger:
         return caption
-    return f"{trigger}, {caption}" if caption else trigger
+    word = re.escape(trigger)
+    found = re.search(rf"(?<![\w-]){word}(?![\w-])", caption, re.IGNORECASE)
+    before = caption[: found.start()] if found else ""
+    if found and "," not in before and (not before or len(f"{before}{trigger}".encode()) < _POOLED):
+        return caption
+    rest = re.sub(rf", ?{word} ?(?=,|$)", "", caption, flags=re.IGNORECASE)  # as a later tag
+    return f"{trigger}, {rest}" if rest else trigger
+
+
+def variants(caption: str, trigger: str, settings: DatasetSettings, count: int) -> list[str]:
+    """Up to `count` wordings. They follow from the caption alone, so that they stay cached."""
+    if not (settings.shuffle_tags or settings.tag_dropout):
+        return [with_trigger(caption, trigger)]
+    tags = [tag.strip() for tag in caption.split(",") if tag.strip()]
+    kept, free = tags[: settings.keep_tags], tags[settings.keep_tags :]
+    rng, wordings = Random(caption), []
+    for _ in range(min(count, settings.caption_variants)):
+        chosen = [tag for tag in free if rng.random() >= settings.tag_dropout]
+        if settings.shuffle_tags:
+            rng.shuffle(chosen)
+        wordings.append(with_trigger(", ".join(kept + chosen), trigger))
+    return wordings

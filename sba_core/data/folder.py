@@ -1,140 +1,177 @@
-"""A folder of pictures, read into a checked list of examples."""
+"""A folder of pictures, read into a checked dataset."""
 
-import hashlib
-import os
-import unicodedata
-from collections import Counter
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+import math
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 
-from PIL import Image
-
 from ..errors import SBAError
-from ..progress import Listener, Progress, ignore
+from ..progress import Listener, ignore
 from ..settings import DatasetSettings
 from . import captions, images
 from .buckets import STEP, Framing, choose_bucket
+from .checking import Facts, check
+from .dataset import Dataset, Example, Source
+from .layout import Layout, is_kohya_project, place_of, suffix_of
+from .listing import File, Roots, Skipped, is_within, list_folder
+from .store import Store
 
-MAX_FILES = 200_000
-_THUMBNAIL = 128
-THUMBNAILS = 48
-
-
-@dataclass(frozen=True)
-class Example:
-    path: Path
-    caption: str
-    framing: Framing
-    captioned: bool
-    thumbnail: Image.Image | None  # of the crop, for the first few
-
-    def crop(self) -> Image.Image:
-        try:
-            return self.framing.apply(images.decode(self.path))
-        except SBAError as error:
-            raise SBAError(f"{self.path.name} changed after it was checked: {error}.") from error
+MAX_EPOCH = 2_000_000  # pictures times their repeats
+_SAME_SHAPE = 0.02  # between the aspect ratios of a picture and its mask
+_NAMED = 20
 
 
-@dataclass(frozen=True)
-class Dataset:
-    examples: tuple[Example, ...]
-    skipped: dict[str, str]  # file -> reason
-    settings: DatasetSettings
-
-
-def is_listed(name: str) -> bool:
-    """False for the files and folders that systems leave beside pictures."""
-    return not name.startswith(".") and name != "__MACOSX"
-
-
-def _files(folder: Path) -> Iterator[Path]:
-    """The files, and the links to folders, which are not followed."""
-
-    def refuse(error: OSError) -> None:
-        raise SBAError(f"Cannot read the folder {error.filename}: {error.strerror}.") from error
-
-    count = 0
-    for parent, folders, names in os.walk(folder, onerror=refuse):
-        folders[:] = sorted(filter(is_listed, folders))
-        names += [name for name in folders if Path(parent, name).is_symlink()]
-        count += len(names)
-        if count > MAX_FILES:
-            raise SBAError(f"{folder.name} holds over {MAX_FILES} files. Choose a smaller folder.")
-        yield from (Path(parent, name) for name in sorted(filter(is_listed, names)))
-
-
-def fingerprint(folder: Path) -> str:
-    """Changes when a file in the folder is added, removed or edited."""
-    stats = ((path, path.stat()) for path in _files(folder) if path.exists())
-    listing = [(str(path.relative_to(folder)), s.st_size, s.st_mtime_ns) for path, s in stats]
-    return hashlib.sha256(ascii(listing).encode()).hexdigest()
-
-
-def _loosely(path: Path | str) -> str:
-    return unicodedata.normalize("NFC", str(path)).casefold()
+class NothingToTrainError(SBAError):
+    def __init__(self, message: str, dataset: Dataset) -> None:
+        super().__init__(message)
+        self.dataset = dataset
 
 
 def read_dataset(
-    folder: Path, settings: DatasetSettings, listener: Listener = ignore, root: Path | None = None
+    folder: Path,
+    settings: DatasetSettings,
+    listener: Listener = ignore,
+    regularisation: Path | None = None,
+    roots: Roots = None,
+    store: Store | None = None,
 ) -> Dataset:
-    """Decode every picture once, so that bad ones are named now. Nothing outside `root` is read."""
-    if not folder.is_dir():
-        raise SBAError(f"The dataset folder {folder} does not exist.")
-    files = list(_files(folder))
-    pictures = [path for path in files if path.suffix.lower() in images.SUFFIXES]
-    texts = {_loosely(path): path for path in files if path.suffix.lower() in captions.SUFFIXES}
-
-    examples: list[Example] = []
-    linked = (path.relative_to(folder).as_posix() for path in files if path.is_dir())
-    skipped = dict.fromkeys(linked, "a link to a folder, which is not followed")
-
-    def confined(path: Path) -> Path:
-        if root is not None and not Path(os.path.realpath(path)).is_relative_to(root.resolve()):
-            raise SBAError(f"{path.name} is a link that leaves the allowed folders")
-        return path
-
-    def examine(path: Path) -> Example | str:
-        if path.stem.lower().endswith("-masklabel"):
-            return "a mask, not a picture to train on"
-        stems = (path, path.with_suffix(""))
-        names = (_loosely(f"{stem}{suffix}") for stem in stems for suffix in captions.SUFFIXES)
-        sidecar = next((texts[name] for name in names if name in texts), None)
-        try:
-            caption = captions.read_caption(confined(sidecar)) if sidecar else ""
-            image = images.decode(confined(path))
-        except (SBAError, OSError) as error:
-            return str(error)
-        if min(image.size) < STEP:
-            return f"too small: {image.width}x{image.height}, and each side needs {STEP} pixels"
-        framing = Framing(image.size, choose_bucket(image.size, settings.resolution))
-        thumbnail = framing.preview(image, _THUMBNAIL) if len(examples) < THUMBNAILS else None
-        full = captions.with_trigger(caption, settings.trigger.strip())
-        return Example(path, full, framing, bool(caption), thumbnail)
-
-    pool = ThreadPoolExecutor(min(4, os.cpu_count() or 1))
-    try:
-        results = pool.map(examine, pictures)
-        for done, (path, result) in enumerate(zip(pictures, results, strict=True), 1):
-            if isinstance(result, Example):
-                examples.append(result)
-            else:
-                skipped[path.relative_to(folder).as_posix()] = result
-            listener(Progress("Checking pictures", done, len(pictures)))
-    finally:
-        pool.shutdown(cancel_futures=True)
-    if not examples:
+    """Check every picture, so that bad ones are named now. Nothing is written in the folders."""
+    store, top = store or Store(), folder.resolve()
+    if is_within(store.folder, [each.resolve() for each in (folder, regularisation) if each]):
         raise SBAError(
-            f"{folder.name} has no picture to train on. {_what_is_there(files, skipped)}"
+            f"The cache, {store.folder}, lies inside the dataset. Choose a folder of pictures, "
+            "or set the environment variable SBA_CACHE_DIR to a folder elsewhere."
         )
-    return Dataset(tuple(examples), skipped, settings)
+    files, skipped = list_folder(folder, roots)
+    others: list[File] = []
+    if is_kohya_project(files):
+        files, others = _without(files, "reg/")
+        files, samples = _without(files, "model/sample/")
+        skipped += [Skipped("model/sample", "kohya's own sample pictures")] * bool(samples)
+    if regularisation:
+        if top.is_relative_to(other := regularisation.resolve()):
+            raise SBAError("The regularisation folder holds the dataset itself. Choose another.")
+        inside = other.is_relative_to(top)
+        prefix = f"{other.relative_to(top).as_posix() if inside else other.name}/"
+        files = _without(files, prefix)[0] if inside else files
+        others, more = list_folder(regularisation, roots, prefix)
+        skipped += more
+
+    reader = _Reader(settings, store, listener, skipped)
+    with store.in_use():
+        examples = reader.read(top, files, [top.name], captions.tidy(settings.trigger))
+        regularising = reader.read(regularisation or top / "reg", others, [], "")
+    remarks = {remark: names for remark, names in reader.remarks.items() if names}
+    dataset = Dataset(
+        examples, regularising, tuple(dict.fromkeys(skipped)), remarks, settings, store
+    )
+    if not examples:
+        raise NothingToTrainError(_nothing_in(top, files, skipped), dataset)
+    if regularisation and not regularising:
+        theirs = [each for each in skipped if each.file.startswith(prefix)]
+        raise SBAError(_nothing_in(regularisation, others, theirs))
+    if (epoch := sum(example.repeats for example in dataset.everything)) > MAX_EPOCH:
+        raise SBAError(
+            f"With its repeats, {top.name} has {epoch:,} pictures, and the limit is "
+            f"{MAX_EPOCH:,}. Lower the numbers in its folders' names."
+        )
+    return dataset
 
 
-def _what_is_there(files: list[Path], skipped: dict[str, str]) -> str:
+def _without(files: Sequence[File], prefix: str) -> tuple[list[File], list[File]]:
+    """The files outside a subfolder, and those inside it."""
+    parts: tuple[list[File], list[File]] = [], []
+    for file in files:
+        parts[file.name.lower().startswith(prefix.lower())].append(file)
+    return parts
+
+
+def _nothing_in(folder: Path, files: Sequence[File], skipped: Sequence[Skipped]) -> str:
     if skipped:
-        return " ".join(f"{name}: {reason}." for name, reason in list(skipped.items())[:5])
-    kinds = Counter(path.suffix.lower() or "no extension" for path in files).most_common(5)
-    found = ", ".join(f"{count} {kind}" for kind, count in kinds)
-    state = f"It holds only other files ({found})." if files else "The folder is empty."
-    return f"{state} Add PNG, JPEG or WebP pictures."
+        state = " ".join(f"{file}: {reason}." for file, reason in skipped[:_NAMED])
+        state += f" And {len(skipped) - _NAMED} more." * (len(skipped) > _NAMED)
+    else:
+        kinds = Counter(suffix_of(file.name) or "no extension" for file in files).most_common(5)
+        found = ", ".join(f"{count} {kind}" for kind, count in kinds)
+        state = f"It holds only other files ({found})." if files else "The folder is empty."
+        state += " Add PNG, JPEG or WebP pictures."
+    return f"{folder.name} has no picture to train on. {state}"
+
+
+class _Reader:
+    """Turns files into examples, and collects what there is to say about the rest."""
+
+    def __init__(
+        self, settings: DatasetSettings, store: Store, listener: Listener, skipped: list[Skipped]
+    ) -> None:
+        self._settings, self._store, self._listener = settings, store, listener
+        self._skipped = skipped
+        self.remarks: dict[str, list[str]] = defaultdict(list)
+
+    def read(
+        self, folder: Path, files: Sequence[File], above: list[str], trigger: str
+    ) -> tuple[Example, ...]:
+        """`above` names the folder that the files' names start from, if that name counts."""
+        layout, use_masks = Layout(files), self._settings.masks != "off"
+        masks = {p.name: m for p in layout.pictures if use_masks and (m := layout.mask_of(p))}
+        facts = check(folder, [*layout.pictures, *masks.values()], self._store, self._listener)
+        self._skipped += layout.skipped
+        examples = []
+        for file in layout.pictures:
+            place = place_of([*above, *file.name.split("/")[:-1]])
+            try:
+                text, found = layout.caption_of(file), _usable(facts[file.name], place.repeats)
+                picture = Source(file, found.digest, found.orientation)
+                mask = picture if self._settings.masks == "alpha" and found.transparent else None
+                if sidecar := masks.get(file.name):
+                    mask = self._mask(sidecar, facts[sidecar.name], found)
+            except SBAError as error:
+                self._skipped.append(Skipped(file.name, str(error)))
+                continue
+            size = found.width, found.height
+            framing = Framing(size, choose_bucket(size, self._settings.resolution))
+            said = text or place.subject or ("" if trigger else place.folder)
+            examples.append(
+                Example(
+                    picture, mask, framing, said, trigger, place.repeats, bool(text), found.look
+                )
+            )
+        self.remarks["Caption files used instead of a table's row"] += layout.overruled
+        for name in layout.unused:
+            wanted = suffix_of(name) in (*captions.SUFFIXES, *images.SUFFIXES)
+            self.remarks["Captions and masks not used" if wanted else "Other files"].append(name)
+        return tuple(examples)
+
+    def _mask(self, file: File, mask: Facts | str, picture: Facts) -> Source:
+        """It turns with its picture, unless its own EXIF or its shape says otherwise."""
+        if isinstance(mask, str):
+            raise SBAError(f"its mask {file.name} is {mask}")
+        if mask.black:
+            raise SBAError(f"its mask {file.name} is all black; paint what to learn in white")
+
+        def fits(orientation: int) -> bool:
+            width, height = images.turned((mask.width, mask.height), orientation)
+            return abs(math.log(width * picture.height / (height * picture.width))) < _SAME_SHAPE
+
+        if mask.orientation == 1 != picture.orientation and fits(picture.orientation):
+            if fits(1):
+                self.remarks["Masks turned with their photos, to check by eye"].append(file.name)
+            return Source(file, mask.digest, picture.orientation)
+        if fits(1):
+            return Source(file, mask.digest, mask.orientation)
+        raise SBAError(
+            f"its mask {file.name} is {mask.width}x{mask.height}, which is not the shape of its "
+            f"{picture.width}x{picture.height}"
+        )
+
+
+def _usable(facts: Facts | str, repeats: int) -> Facts:
+    if not repeats:
+        raise SBAError("its folder's name asks for 0 repeats")
+    if isinstance(facts, str):
+        raise SBAError(facts)
+    if min(facts.width, facts.height) < STEP:
+        raise SBAError(
+            f"too small: {facts.width}x{facts.height}, and each side needs {STEP} pixels"
+        )
+    return facts

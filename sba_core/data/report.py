@@ -1,37 +1,64 @@
-"""What a dataset holds, in words and as a contact sheet."""
+"""What a dataset holds, in words and as JSON."""
 
-import math
 from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any
 
-from PIL import Image
+from .dataset import Dataset, Example
+from .duplicates import duplicates
 
-from .folder import THUMBNAILS, Dataset
+HEAVY_CROP = 0.2  # of a picture's area
+_NAMED = 8
 
-_GAP = 4
+
+def _some(names: Sequence[str], separator: str = ", ") -> str:
+    more = f" and {len(names) - _NAMED} more" * (len(names) > _NAMED)
+    return separator.join(names[:_NAMED]) + more
+
+
+def _tally(kinds: Iterable[str]) -> str:
+    return _some([f"{count} {kind}" for kind, count in Counter(kinds).most_common()])
 
 
 def describe(dataset: Dataset) -> str:
-    examples = dataset.examples
-    buckets = Counter(example.framing.bucket for example in examples).most_common()
-    lines = [
-        f"Pictures: {len(examples)}",
-        "Sizes: " + ", ".join(f"{count} at {w}x{h}" for (w, h), count in buckets),
-    ]
-    if bare := sum(not example.captioned for example in examples):
-        instead = "the trigger alone" if dataset.settings.trigger.strip() else "an empty prompt"
-        lines.append(f"Without a .txt caption: {bare}, trained with {instead}")
-    lines += [f"Skipped {name}: {reason}" for name, reason in dataset.skipped.items()]
-    return "\n".join(lines)
+    """A line appears only when it has something to say. Every skipped file has its own."""
+    examples, everything = dataset.examples, dataset.everything
+    lines = [f"Pictures: {len(examples)}"]
+    if dataset.regularisation:
+        lines.append(f"Regularisation pictures: {len(dataset.regularisation)}")
+    lines.append("Buckets: " + _tally("at {}x{}".format(*e.framing.bucket) for e in everything))
+    if (epoch := sum(example.repeats for example in examples)) > len(examples):
+        repeats = _tally(f"x {example.repeats}" for example in examples)
+        lines.append(f"Repeats: {repeats}, so {epoch} in an epoch")
+    if masked := sum(example.mask is not None for example in everything):
+        lines.append(f"With a mask: {masked}")
+    if bare := [example for example in everything if not example.captioned]:
+        instead = _some(list(dict.fromkeys(f'"{example.caption}"' for example in bare)))
+        names = _some([example.name for example in bare])
+        lines.append(f"Without a caption: {len(bare)} ({names}), trained with {instead}")
+    if copies := [_some(group, " = ") for group in duplicates(everything)]:
+        lines.append(f"Duplicates or nearly so, all trained: {len(copies)} ({_some(copies, '; ')})")
+    heavy = [f"{e.name} loses {e.framing.lost:.0%}" for e in everything if is_cropped_heavily(e)]
+    for remark, files in {"Heavily cropped": heavy, **dataset.remarks}.items():
+        if files:
+            lines.append(f"{remark}: {len(files)} ({_some(files)})")
+    lines += [f"Skipped {file}: {reason}" for file, reason in dataset.skipped]
+    # A name that is not valid Unicode could not be sent to the page.
+    return "\n".join(lines).encode(errors="replace").decode()
 
 
-def contact_sheet(dataset: Dataset) -> Image.Image:
-    """The first pictures, cropped as they will be trained."""
-    tiles = [example.thumbnail for example in dataset.examples[:THUMBNAILS] if example.thumbnail]
-    columns = math.ceil(math.sqrt(len(tiles)))
-    cell = max(tiles[0].size) + _GAP
-    sheet = Image.new("RGB", (columns * cell, math.ceil(len(tiles) / columns) * cell), "#222")
-    for index, tile in enumerate(tiles):
-        row, column = divmod(index, columns)
-        left, top = (cell - tile.width) // 2, (cell - tile.height) // 2
-        sheet.paste(tile, (column * cell + left, row * cell + top))
-    return sheet
+def is_cropped_heavily(example: Example) -> bool:
+    return example.framing.lost > HEAVY_CROP
+
+
+def as_json(dataset: Dataset) -> dict[str, Any]:
+    def listed(examples: Sequence[Example]) -> list[dict[str, Any]]:
+        return [
+            {"file": e.name, "caption": e.caption, "bucket": e.framing.bucket, "repeats": e.repeats}
+            for e in examples
+        ]
+
+    found = {"images": listed(dataset.examples), "skipped": [s._asdict() for s in dataset.skipped]}
+    if dataset.regularisation:
+        found["regularisation"] = listed(dataset.regularisation)
+    return found

@@ -2,6 +2,8 @@
 
 import gc
 from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,7 @@ from torch import Tensor
 from ..errors import SBAError
 from ..settings import DTYPES, ModelSettings
 from ..training.backbone import Text
+from ..training.identity import identity
 from ..training.objective import NoiseSchedule
 from .api import view_of
 from .layout import check_sdxl_folder, weights_variant
@@ -64,7 +67,21 @@ class DiffusersBackbone:
         )
         return cls(pipeline, device, folder.resolve().name)
 
+    @cached_property
+    def vae_identity(self) -> str:
+        config = {key: value for key, value in self._vae.config.items() if key[0] != "_"}
+        return identity("diffusers", self._vae.state_dict(), config)
+
+    @cached_property
+    def clip_identity(self) -> str:
+        unseen = attrgetter("hidden_act", "num_attention_heads", "eos_token_id")  # in the weights
+        encoders = [(encoder.state_dict(), unseen(encoder.config)) for encoder in self._encoders]
+        vocabulary = self._tokenizer.backend_tokenizer.to_str()
+        return identity("diffusers", encoders, vocabulary, self._pads)
+
     def encode_image(self, pixels: Tensor) -> Tensor:
+        for encoder in self._encoders:
+            encoder.cpu()
         image = pixels.to(self.device).permute(2, 0, 1)[None] * 2 - 1
         latent = self._vae.to(self.device).encode(image).latent_dist.mode()[0]
         return latent * float(self._vae.config.scaling_factor)

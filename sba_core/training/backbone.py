@@ -24,6 +24,14 @@ class Backbone(Protocol):
     device: torch.device
     dtype: torch.dtype  # of the UNet's activations
 
+    @property
+    def vae_identity(self) -> str:
+        """Changes whenever `encode_image` would give other latents."""
+
+    @property
+    def clip_identity(self) -> str:
+        """Changes whenever `encode_text` would give another text."""
+
     def encode_image(self, pixels: Tensor) -> Tensor:
         """[h, w, 3] in [0, 1] -> the scaled latent [4, h / 8, w / 8], computed in fp32."""
 

@@ -17,11 +17,12 @@ from ..frozen.weights import lend
 from ..progress import Listener, Progress, ignore
 from ..settings import TrainSettings
 from .backbone import Backbone
-from .cache import Cache, Sample, one_batch_of_each_shape
 from .footprint import Shape
 from .graphs import Graphed
+from .order import Draw, possible_calls
 from .planner import Plan, Planner
 from .recompute import recompute
+from .samples import Encoded
 from .step import Backward, Batch, Step, backward, noised
 
 logger = logging.getLogger("sba")
@@ -33,13 +34,15 @@ FITTING = "Fitting into memory"
 def fitted(
     backbone: Backbone,
     adapter: UNetAdapter,
-    cache: Cache,
+    data: Encoded,
     settings: TrainSettings,
     listener: Listener = ignore,
 ) -> Iterator[tuple[Plan, Backward]]:
     """Within the `with`, the adapter is attached, and the largest batch is known to fit."""
     listener(Progress(FITTING, 0, 1))
-    examples = {_shape(b): b for b in one_batch_of_each_shape(cache, settings.batch_size)}
+    examples, split = possible_calls(data, settings.batch_size)
+    if split:  # which holds gradients between calls, as accumulation does
+        settings = replace(settings, accumulation=max(settings.accumulation, 2))
     planner = Planner(backbone, adapter, examples, settings, backbone.make_room())
     examples = {planner.largest: examples[planner.largest], **examples}
     for plan in planner.plans():
@@ -54,11 +57,6 @@ def fitted(
                 yield plan, tried
                 return
         gc.collect()  # the failed step's activations
-
-
-def _shape(batch: list[Sample]) -> Shape:
-    _, height, width = batch[0].latent.shape
-    return Shape(len(batch), height, width, len(batch[0].text.context))
 
 
 def _arrange(undo: ExitStack, backbone: Backbone, adapter: UNetAdapter, plan: Plan) -> None:
@@ -98,21 +96,21 @@ def _try(
     undo: ExitStack,
     backbone: Backbone,
     adapter: UNetAdapter,
-    examples: Mapping[Shape, list[Sample]],
+    examples: Mapping[Shape, Draw],
     settings: TrainSettings,
     plan: Plan,
 ) -> Backward:
     """Take a step on the first example that changes nothing, not even a random stream."""
 
-    def batch(samples: list[Sample]) -> Batch:
-        t = torch.full((len(samples),), len(backbone.schedule) // 2)
-        return noised(backbone, samples, t, torch.Generator())
+    def batch(shape: Shape) -> Batch:
+        t = torch.full((shape.samples,), len(backbone.schedule) // 2)
+        return noised(backbone, [examples[shape].read()] * shape.samples, t, torch.Generator())
 
     run: Backward = partial(backward, backbone)
     if plan.graphs:
-        inputs = [(torch.ones((), device=backbone.device), *batch(s)) for s in examples.values()]
+        inputs = [(torch.ones((), device=backbone.device), *batch(s)) for s in examples]
         run = undo.enter_context(closing(Graphed(run, inputs)))
     step = Step(backbone, adapter, replace(settings, lr=0.0, lr_gate=0.0), run)
     step.reserve_state()
-    step([batch(next(iter(examples.values())))] * min(settings.accumulation, 2))
+    step([batch(next(iter(examples)))] * min(settings.accumulation, 2))
     return run

@@ -73,6 +73,17 @@ def _degrees(blocks: Sequence[Block]) -> Iterator[Recompute]:
         yield (what := Recompute(True, what.feed_forwards - one, what.blocks | one))
 
 
+def _outermost(shapes: Iterable[Shape]) -> list[Shape]:
+    """Those that no other exceeds in samples, pixels and tokens all at once."""
+    kept: list[Shape] = []
+    for shape in sorted(
+        shapes, key=lambda s: (s.height * s.width, s.samples, s.text), reverse=True
+    ):
+        if not any(other.samples >= shape.samples and other.text >= shape.text for other in kept):
+            kept.append(shape)
+    return kept
+
+
 class Planner:
     def __init__(
         self,
@@ -84,7 +95,8 @@ class Planner:
     ) -> None:
         self._backbone, self._settings, self._free = backbone, settings, max(free, 0)
         footprints = (
-            Footprint(backbone.unet, adapter, s, backbone.dtype, settings) for s in shapes
+            Footprint(backbone.unet, adapter, s, backbone.dtype, settings)
+            for s in _outermost(shapes)
         )
         self._footprint = max(footprints, key=lambda footprint: footprint.peak(Recompute()))
         self.largest = self._footprint.shape

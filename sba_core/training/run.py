@@ -4,9 +4,9 @@ import json
 import logging
 import statistics
 import time
-from collections.abc import Mapping
-from contextlib import closing
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import asdict, dataclass
 from itertools import count
 from pathlib import Path
 from uuid import uuid4
@@ -15,14 +15,15 @@ import torch
 
 from ..adapter.file import save_adapter
 from ..adapter.stacked import UNetAdapter
-from ..data.folder import Dataset, Example
+from ..data.dataset import Dataset
 from ..errors import SBAError
 from ..progress import TRAINING, Listener, Progress, ignore
 from ..settings import TrainSettings
 from . import loop
 from .backbone import Backbone
-from .cache import Cache, Sample, encode
+from .encoding import encoded
 from .fitting import fitted
+from .samples import Encoded, Item, Sample
 from .step import Backward
 
 logger = logging.getLogger("sba")
@@ -36,11 +37,12 @@ class Outcome:
     seconds_per_step: float  # the median
     validation: list[float]  # before and after training; empty without held-out pictures
     plan: str  # how it was fitted into memory
+    left_out: Sequence[str]  # a sentence for each picture that went missing before it was encoded
 
     def describe(self) -> str:
         pace = self.seconds_per_step
         lines = [f"Saved {self.path.name}", f"Steps: {len(self.losses)}, at {pace:.3g} s each"]
-        lines.append(self.plan)
+        lines += [self.plan, *self.left_out]
         if self.validation:
             lines.append("Held-out loss: {:.4f} before, {:.4f} after".format(*self.validation))
         return "\n".join(lines)
@@ -65,7 +67,7 @@ def _unused(path: Path) -> Path:
 def train(
     backbone: Backbone,
     start: UNetAdapter,
-    dataset: Dataset,
+    dataset: Dataset | Sequence[Sample],
     settings: TrainSettings,
     output: Path,
     validation: Dataset | None = None,
@@ -81,8 +83,9 @@ def train(
     run = _Run(backbone, start.copy(), settings, listener)
 
     def save(adapter: UNetAdapter, steps: int, path: Path) -> Path:
-        trigger = dataset.settings.trigger.strip() or start.metadata.get("sba_trigger", "")
-        recipe = {**asdict(settings), "resolution": dataset.settings.resolution}
+        prepared = asdict(dataset.settings) if isinstance(dataset, Dataset) else {}
+        trigger = prepared.pop("trigger", "").strip() or start.metadata.get("sba_trigger", "")
+        recipe = {**asdict(settings), **prepared}
         adapter.metadata = {
             "sba_trigger": trigger,
             "sba_base_model": backbone.name,
@@ -93,7 +96,7 @@ def train(
         return path
 
     try:
-        run.fit(dataset.examples, validation.examples if validation else ())
+        run.fit(dataset, validation)
     except BaseException as error:
         if (steps := len(run.losses)) and run.adapter.is_finite():
             kept = save(run.adapter, steps, output.with_stem(f"{output.stem}_stopped_at_{steps}"))
@@ -107,7 +110,7 @@ def train(
     adapter = run.adapter.copy()  # folded as in the file, so that both give the same pixels
     path = save(adapter, settings.steps, output)
     pace = statistics.median(run.seconds)
-    return Outcome(adapter, path, run.losses, pace, run.validation, run.plan)
+    return Outcome(adapter, path, run.losses, pace, run.validation, run.plan, run.left_out)
 
 
 class _Run:
@@ -122,22 +125,32 @@ class _Run:
         self.seconds: list[float] = []
         self.validation: list[float] = []
         self.plan = ""
+        self.left_out: list[str] = []
 
-    def fit(self, examples: tuple[Example, ...], held_out: tuple[Example, ...]) -> None:
+    def fit(self, dataset: Dataset | Sequence[Sample], validation: Dataset | None) -> None:
         backbone, adapter, settings = self._backbone, self.adapter, self._settings
-        both = encode(backbone, examples + held_out, self._listener)
-        cache = replace(both, samples=both.samples[: len(examples)])
-        with fitted(backbone, adapter, cache, settings, self._listener) as (plan, backward):
-            self.plan = plan.describe(settings)
-            adapter.centre_gates(loop.mean_gate_input(backbone, cache))
-            self._validate(both.samples[len(examples) :])
-            self._take_steps(cache, backward)
-            self._validate(both.samples[len(examples) :])
+        with ExitStack() as held:
 
-    def _take_steps(self, cache: Cache, backward: Backward) -> None:
+            def encode(source: Dataset | Sequence[Sample], draws: int) -> Encoded:
+                data = held.enter_context(encoded(backbone, source, draws, self._listener))
+                self.left_out += data.left_out
+                return data
+
+            data = encode(dataset, settings.steps * settings.accumulation * settings.batch_size)
+            held_out = encode(validation.plain(), 1).items if validation else ()
+            plan, backward = held.enter_context(
+                fitted(backbone, adapter, data, settings, self._listener)
+            )
+            self.plan = plan.describe(settings)
+            adapter.centre_gates(loop.mean_gate_input(backbone, data))
+            self._validate(held_out)
+            self._take_steps(data, backward)
+            self._validate(held_out)
+
+    def _take_steps(self, data: Encoded, backward: Backward) -> None:
         settings = self._settings
         self._listener(Progress(TRAINING, 0, settings.steps))
-        with closing(loop.steps(self._backbone, self.adapter, cache, settings, backward)) as steps:
+        with closing(loop.steps(self._backbone, self.adapter, data, settings, backward)) as steps:
             started = time.perf_counter()
             for done, loss in enumerate(steps, 1):
                 self.losses.append(loss)
@@ -145,10 +158,10 @@ class _Run:
                 started = time.perf_counter()
                 self._listener(Progress(TRAINING, done, settings.steps, loss))
 
-    def _validate(self, samples: list[Sample]) -> None:
+    def _validate(self, items: Sequence[Item]) -> None:
         losses = []
-        for loss in loop.validation_losses(self._backbone, samples):
+        for loss in loop.validation_losses(self._backbone, items):
             losses.append(loss)
-            self._listener(Progress("Validating", len(losses), len(samples)))
+            self._listener(Progress("Validating", len(losses), len(items)))
         if losses:
             self.validation.append(statistics.fmean(losses))

@@ -10,7 +10,7 @@ from ..adapter.stacked import UNetAdapter
 from ..optim.recipe import make_optimizer
 from ..settings import TrainSettings
 from .backbone import Backbone
-from .cache import Sample
+from .samples import Sample
 
 Backward = Callable[..., Tensor]  # `backward`, bound to its backbone
 
@@ -22,6 +22,7 @@ class Batch(NamedTuple):
     pooled: Tensor
     sizes: Tensor
     target: Tensor
+    weights: Tensor  # of each latent pixel's error, [b, 1, h, w]
 
 
 def _sent(tensor: Tensor, device: torch.device) -> Tensor:
@@ -40,14 +41,15 @@ def noised(
     context, pooled, sizes = map(
         torch.stack, zip(*((*s.text, s.sizes) for s in samples), strict=True)
     )
-    parts = noisy.to(backbone.dtype), t, context, pooled, sizes, target
+    weights = torch.stack([torch.ones(1, *x0.shape[2:]) * sample.weight for sample in samples])
+    parts = noisy.to(backbone.dtype), t, context, pooled, sizes, target, weights
     return Batch(*(_sent(part, backbone.device) for part in parts))
 
 
 def sample_losses(backbone: Backbone, batch: Batch) -> Tensor:
-    """Each sample's mean squared error."""
-    *inputs, target = batch
-    return (backbone.predict(*inputs).float() - target).square().mean((1, 2, 3))
+    """Each sample's mean squared error, weighted by its mask."""
+    *inputs, target, weights = batch
+    return (weights * (backbone.predict(*inputs).float() - target).square()).mean((1, 2, 3))
 
 
 def backward(backbone: Backbone, weight: Tensor, *batch: Tensor) -> Tensor:

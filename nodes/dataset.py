@@ -1,0 +1,80 @@
+"""The node that checks a folder and shows what will be trained."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from comfy_api.latest import io, ui
+
+from ..sba_core.data.folder import read_dataset
+from ..sba_core.data.listing import fingerprint
+from ..sba_core.data.report import describe
+from ..sba_core.data.sheet import contact_sheet
+from ..sba_core.errors import SBAError
+from ..sba_core.settings import REGULARISATION_HELP, DatasetSettings
+from . import inputs
+from .host import datasets
+from .host.progress import NodeProgress
+
+_NONE = "(none)"
+
+
+def _found(*names: str | None) -> list[Path]:
+    """A name is None until the node runs, if it comes through a link."""
+    return [datasets.find(name) for name in names if name is not None and name != _NONE]
+
+
+class SBADataset(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> Any:
+        tooltip = "Pictures and their captions, in ComfyUI's input or datasets folder."
+        names = datasets.names()
+        return io.Schema(
+            node_id="SBADataset",
+            display_name="SBA Dataset",
+            category=inputs.CATEGORY,
+            description="Reads a folder of pictures, and shows what will be trained.",
+            inputs=[
+                io.Combo.Input("folder", names, tooltip=tooltip),
+                io.Combo.Input(
+                    "regularisation", [_NONE, *names], optional=True, tooltip=REGULARISATION_HELP
+                ),
+                *inputs.widgets(DatasetSettings),
+            ],
+            outputs=[
+                inputs.Dataset.Output(display_name="dataset"),
+                io.Image.Output(display_name="contact_sheet"),
+                io.String.Output(display_name="report"),
+            ],
+            is_output_node=True,  # so that it can be run alone, to look before training
+        )
+
+    @classmethod
+    def validate_inputs(cls, folder: str | None, regularisation: str | None = _NONE) -> bool | str:
+        """Replaces the list's own check, which does not say how to allow a folder."""
+        try:
+            _found(folder, regularisation)
+        except SBAError as error:
+            return str(error)
+        return True
+
+    @classmethod
+    def fingerprint_inputs(
+        cls, folder: str | None = None, regularisation: str | None = _NONE, **_: Any
+    ) -> Any:
+        if None in (folder, regularisation):
+            return float("nan")  # never reuse the result
+        return [fingerprint(path, datasets.roots()) for path in _found(folder, regularisation)]
+
+    @classmethod
+    def execute(cls, folder: str, regularisation: str = _NONE, **values: Any) -> Any:
+        path, other = datasets.find(folder), next(iter(_found(regularisation)), None)
+        with NodeProgress() as progress:
+            dataset = read_dataset(
+                path, DatasetSettings(**values), progress, other, datasets.roots(), datasets.store()
+            )
+            sheet = torch.from_numpy(np.array(contact_sheet(dataset, progress)))[None] / 255
+        text = describe(dataset)
+        shown = {**ui.PreviewImage(sheet).as_dict(), **ui.PreviewText(text).as_dict()}
+        return io.NodeOutput(dataset, sheet, text, ui=shown)

@@ -1,0 +1,58 @@
+"""The folders that a workflow may name as a dataset. Workflows are untrusted."""
+
+import os
+from pathlib import Path
+
+import folder_paths
+
+from ...sba_core.data.listing import ADD_A_ROOT, MAX_DEPTH, is_listed, is_within
+from ...sba_core.data.store import Store
+from ...sba_core.errors import SBAError
+from .folders import PACK
+
+_DEMO = "demo/dataset"
+
+
+def _bases() -> list[Path]:
+    named = folder_paths.get_input_directory(), *folder_paths.get_folder_paths("datasets")
+    return [Path(base).resolve() for base in named]
+
+
+def roots() -> list[Path]:
+    return [*_bases(), (PACK / _DEMO).resolve()]
+
+
+def store() -> Store:
+    """In a folder that ComfyUI keeps between starts and never serves."""
+    return Store(Path(folder_paths.get_system_user_directory("sba_cache")))
+
+
+def names() -> list[str]:
+    found, allowed = {_DEMO}, roots()
+    for base in _bases():
+        for parent, children, _ in os.walk(base):
+            place = Path(parent).relative_to(base)
+            children[:] = [
+                child
+                for child in children
+                if is_listed(child)
+                and len(place.parts) < MAX_DEPTH
+                and is_within(Path(parent, child), allowed)
+            ]
+            found.update((place / child).as_posix() for child in children)
+    return sorted(found, key=lambda name: (name == "3d", name))  # 3d is ComfyUI's own
+
+
+def find(name: str) -> Path:
+    relative = Path(name.replace("\\", "/"))
+    # Checked before the disk is touched: on Windows, looking at a network path signs in to it.
+    if relative.parts and not relative.anchor and ".." not in relative.parts:
+        for base in _bases():
+            if os.path.isdir(path := base / relative) and is_within(path, roots()):  # noqa: PTH112
+                return path
+    if name == _DEMO:
+        return PACK / _DEMO
+    raise SBAError(
+        f"There is no dataset folder {name[:200]!r} inside ComfyUI's input or datasets folder. "
+        f"Move it there, or {ADD_A_ROOT} and restart."
+    )

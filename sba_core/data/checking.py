@@ -1,0 +1,91 @@
+"""Decoding each picture once before training, and remembering what was found."""
+
+import json
+import time
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+from blake3 import blake3
+
+from ..ahead import work_through
+from ..errors import SBAError
+from ..progress import Listener
+from . import images
+from .listing import File
+from .store import CLOCK_TICK, Store, key_of
+
+_LOOK = (12, 12)
+
+
+class Facts(NamedTuple):
+    digest: str  # of the file's bytes
+    width: int  # upright
+    height: int
+    orientation: int
+    transparent: bool
+    black: bool  # so, as a mask, it leaves nothing
+    look: str  # a few RGB pixels in hex, to find duplicates by
+
+
+def content_digest(file: BinaryIO) -> str:
+    digest = blake3()
+    for block in iter(partial(file.read, 1 << 18), b""):
+        digest.update(block)
+    file.seek(0)
+    return digest.hexdigest(20)
+
+
+def _examine(file: BinaryIO, digest: str) -> Facts:
+    picture = images.decode(file, _LOOK, crop=False)
+    transparent = picture.alpha is not None and min(picture.alpha.tobytes()) < 255
+    black, look = max(picture.on("black").tobytes()) < 2, picture.on("white").tobytes().hex()
+    return Facts(digest, *picture.original, picture.orientation, transparent, black, look)
+
+
+def check(
+    folder: Path, files: Sequence[File], store: Store, listener: Listener
+) -> dict[str, Facts | str]:
+    """By name, each file's facts, or why it cannot be read.
+
+    A file whose stamp is known is not opened, and one whose bytes are known is not decoded.
+    """
+    key, started = key_of("facts", str(folder.resolve())), time.time_ns()
+    remembered = json.loads(store.get(key) or "[]")
+    by_stamp = {tuple(stamp): Facts(*facts) for stamp, facts in remembered}
+    by_digest = {Facts(*facts).digest: Facts(*facts) for _, facts in remembered}
+    # A file written just now could change again without its stamp changing.
+    stamps = {
+        file.name: (*stamp, file.name) if stamp and _settled(stamp, started) else ()
+        for file in files
+        for stamp in [file.stamp()]
+    }
+    found: dict[str, Facts | str] = {
+        name: by_stamp[stamp] for name, stamp in stamps.items() if stamp and stamp in by_stamp
+    }
+
+    def read(file: File) -> Facts | str:
+        try:
+            with file.open(images.MAX_BYTES) as opened:
+                digest = content_digest(opened)
+                return by_digest.get(digest) or _examine(opened, digest)
+        except SBAError as error:
+            return str(error)
+
+    def note(file: File, facts: Facts | str) -> None:
+        found[file.name] = facts
+
+    try:
+        with images.refusing_truncation():
+            unknown = [file for file in files if file.name not in found]
+            work_through("Checking pictures", unknown, read, note, listener)
+    finally:  # a cancelled check keeps its work
+        good = {name: facts for name, facts in found.items() if isinstance(facts, Facts)}
+        if any(by_stamp.get(stamps[name]) != facts for name, facts in good.items()):
+            store.put(key, json.dumps([(stamps[name], good[name]) for name in good]).encode())
+    return found
+
+
+def _settled(stamp: tuple[int, ...], now: int) -> bool:
+    return all(abs(now - changed) > CLOCK_TICK for changed in stamp[:2])

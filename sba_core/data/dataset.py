@@ -1,0 +1,93 @@
+"""A checked dataset, and the pixels that it trains on."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from PIL import Image
+
+from ..errors import SBAError
+from ..settings import DatasetSettings
+from . import images
+from .buckets import Framing, Size
+from .captions import with_trigger
+from .checking import content_digest
+from .listing import File, Skipped
+from .store import Store
+
+
+@dataclass(frozen=True)
+class Source:
+    """An image file as it was when it was checked."""
+
+    file: File
+    digest: str
+    orientation: int
+
+    def decode(self, size: Size) -> images.Picture:
+        with self.file.open(images.MAX_BYTES) as opened:
+            if content_digest(opened) != self.digest:
+                raise SBAError("changed after it was checked")
+            return images.decode(opened, size, orientation=self.orientation)
+
+
+class Crop(NamedTuple):
+    pixels: Image.Image
+    mask: Image.Image | None  # white where the loss counts
+
+
+@dataclass(frozen=True)
+class Example:
+    picture: Source
+    mask: Source | None  # the picture itself, for its alpha
+    framing: Framing
+    text: str  # from a caption or a folder's name
+    trigger: str
+    repeats: int
+    captioned: bool
+    look: str
+
+    @property
+    def name(self) -> str:
+        return self.picture.file.name
+
+    @property
+    def caption(self) -> str:
+        return with_trigger(self.text, self.trigger)
+
+    @property
+    def pixels_key(self) -> tuple[object, ...]:
+        """All that decides the crop's pixels."""
+        return self.picture.digest, self.framing.bucket
+
+    @property
+    def mask_key(self) -> tuple[object, ...]:
+        if (mask := self.mask) is None:
+            return ()
+        return mask.digest, mask.orientation, mask is self.picture, self.framing.bucket
+
+    def crop(self, size: Size | None = None) -> Crop:
+        """At the bucket's size, or at another of the same shape."""
+        size = size or self.framing.bucket
+        picture = self.picture.decode(size)
+        if self.mask is None or self.mask is self.picture:
+            return Crop(picture.on("white"), picture.alpha if self.mask else None)
+        return Crop(picture.on("white"), self.mask.decode(size).on("black").convert("L"))
+
+
+@dataclass(frozen=True)
+class Dataset:
+    examples: tuple[Example, ...]
+    regularisation: tuple[Example, ...]
+    skipped: tuple[Skipped, ...]
+    remarks: dict[str, list[str]]  # something that the user should know -> the files concerned
+    settings: DatasetSettings
+    store: Store
+
+    @property
+    def everything(self) -> tuple[Example, ...]:
+        return self.examples + self.regularisation
+
+    def plain(self) -> "Dataset":
+        """To measure a loss on: each picture as it is, with its whole caption."""
+        settings = replace(self.settings, flip=False, shuffle_tags=False, tag_dropout=0.0)
+        return replace(self, regularisation=(), settings=settings)

@@ -1,0 +1,116 @@
+"""The files under a folder, within limits and within the allowed roots."""
+
+import os
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+from ..errors import SBAError
+from .store import key_of
+
+MAX_FILES = 200_000
+MAX_DEPTH = 32
+ADD_A_ROOT = "list its parent under `datasets` in ComfyUI's extra_model_paths.yaml"
+_OUTSIDE = f"a link that leaves the allowed folders; to allow its target, {ADD_A_ROOT}"
+_LITTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin"}
+
+Roots = Sequence[Path] | None  # resolved folders outside which nothing is read; None allows all
+
+
+class Skipped(NamedTuple):
+    file: str
+    reason: str
+
+
+def is_listed(name: str) -> bool:
+    """False for what systems and other trainers leave beside pictures."""
+    return not (name.startswith(".") or name.lower() in _LITTER or name.lower().endswith(".npz"))
+
+
+def is_within(path: Path | str, roots: Roots) -> bool:
+    """Through `..`, links and Windows' junctions."""
+    return roots is None or any(map(Path(os.path.realpath(path)).is_relative_to, roots))
+
+
+@dataclass(frozen=True)
+class File:
+    name: str  # within the dataset, with forward slashes
+    path: Path
+    roots: Roots
+
+    @contextmanager
+    def open(self, limit: int) -> Iterator[BinaryIO]:
+        """The only way that a dataset's file is read. `limit` is in bytes."""
+        if not is_within(self.path, self.roots):
+            raise SBAError(_OUTSIDE)
+        try:
+            if (size := self.path.stat().st_size) > limit:
+                raise SBAError(f"larger than the limit of {limit:,} bytes ({size:,})")
+            with self.path.open("rb") as file:
+                yield file
+        except OSError as error:
+            raise SBAError(f"unreadable ({error.strerror})") from error
+
+    def stamp(self) -> tuple[int, ...]:
+        """Changes when the file does. Empty once it is gone."""
+        with suppress(OSError):
+            stat = self.path.stat()
+            return stat.st_mtime_ns, stat.st_ctime_ns, stat.st_size, stat.st_ino
+        return ()
+
+
+class Listing(NamedTuple):
+    files: list[File]
+    skipped: list[Skipped]
+
+
+def list_folder(folder: Path, roots: Roots = None, prefix: str = "") -> Listing:
+    """Sorted by name. Links are followed, and each real folder is read once."""
+    if not folder.is_dir():
+        raise SBAError(f"The dataset folder {folder} does not exist.")
+    top = folder.resolve()
+    waiting, seen, left = deque([(top, prefix, 0)]), {top}, MAX_FILES
+    if not is_within(top, roots):
+        raise SBAError(f"{folder.name} is {_OUTSIDE}.")
+    found, skipped = [], []
+    while waiting:
+        parent, place, depth = waiting.popleft()
+        if depth > MAX_DEPTH:
+            raise SBAError(f"{top.name} has folders over {MAX_DEPTH} deep. Move the pictures up.")
+        try:
+            with os.scandir(parent) as scan:
+                entries = list(islice(scan, left + 1))
+        except OSError as error:
+            skipped.append(Skipped(place.rstrip("/") or ".", f"unreadable ({error.strerror})"))
+            continue
+        if (left := left - len(entries)) < 0:
+            raise SBAError(f"{top.name} holds over {MAX_FILES:,} files. Choose a smaller folder.")
+        # Links last, so that a folder is known by its own name.
+        for entry in sorted(entries, key=lambda entry: (entry.is_symlink(), entry.name)):
+            name = place + entry.name
+            if not is_listed(entry.name):
+                continue
+            if entry.is_file(follow_symlinks=False):
+                found.append((name, entry.path))
+            elif not is_within(real := Path(os.path.realpath(entry.path)), roots):
+                skipped.append(Skipped(name, _OUTSIDE))
+            elif real.is_file():
+                found.append((name, entry.path))
+            elif not real.is_dir():
+                skipped.append(Skipped(name, "a broken link, or not an ordinary file"))
+            elif real in seen or top.is_relative_to(real):
+                skipped.append(Skipped(name, "a link to a folder that is read already"))
+            else:
+                seen.add(real)
+                waiting.append((real, f"{name}/", depth + 1))
+    return Listing([File(name, Path(path), roots) for name, path in sorted(found)], skipped)
+
+
+def fingerprint(folder: Path, roots: Roots = None) -> str:
+    """Changes when a file in the folder is added, removed or edited."""
+    files, skipped = list_folder(folder, roots)
+    return key_of([(file.name, file.stamp()) for file in files], skipped)

@@ -1,0 +1,64 @@
+"""An encoded dataset. Its tensors are read one sample at a time, so they need not be in RAM."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .backbone import Text
+
+
+@dataclass(frozen=True)
+class Sample:
+    latent: Tensor
+    text: Text
+    sizes: Tensor  # SDXL's size conditioning, [6]
+    weight: Tensor | float = 1.0  # of the loss; a mask is [h, w]
+
+
+class Caption(NamedTuple):
+    tokens: int
+    read: Callable[[], Text]
+
+
+@dataclass(frozen=True)
+class Item:
+    """One picture, in each form that it trains in."""
+
+    shape: tuple[int, int]  # the latent's height and width
+    sizes: Sequence[float]
+    latents: Sequence[Callable[[], Tensor]]  # as it is, and perhaps mirrored
+    captions: Sequence[Caption]
+    mask: Callable[[], Tensor] | None = None
+    repeats: int = 1
+
+    @classmethod
+    def holding(cls, sample: Sample) -> "Item":
+        _, height, width = sample.latent.shape
+        caption = Caption(len(sample.text.context), lambda: sample.text)
+        return cls((height, width), sample.sizes.tolist(), [lambda: sample.latent], [caption])
+
+    def read(self, caption: Caption | None = None, mirrored: bool = False) -> Sample:
+        mask = self.mask() if self.mask else None
+        weight = 1.0 if mask is None else mask.flip(-1) if mirrored else mask
+        text = (caption or self.captions[0]).read()
+        return Sample(self.latents[mirrored](), text, torch.tensor(self.sizes), weight)
+
+
+@dataclass(frozen=True)
+class Encoded:
+    items: Sequence[Item]
+    empty_text: Text
+    regularisation: Sequence[Item] = ()
+    left_out: Sequence[str] = ()  # a sentence for each picture that could no longer be read
+
+    @classmethod
+    def holding(cls, samples: Sequence[Sample], empty_text: Text) -> "Encoded":
+        return cls(list(map(Item.holding, samples)), empty_text)
+
+    def no_caption(self, tokens: int) -> Caption:
+        """The empty prompt, repeated to the length of the caption: attention cannot tell."""
+        context, pooled = self.empty_text
+        return Caption(tokens, lambda: Text(context[torch.arange(tokens) % len(context)], pooled))

@@ -1,0 +1,205 @@
+"""Caption files and tables as people save them, the trigger, and varied tags."""
+
+import csv
+import io
+import json
+from random import Random
+
+import pytest
+from support import captions, picture, read
+
+from sba_core import SBAError
+from sba_core.data.captions import variants, with_trigger
+from sba_core.data.report import describe
+from sba_core.settings import DatasetSettings
+
+ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "cp1252"]
+ROWS = {"a.png": 'the dog\u2019s café; a "sign", 1,5 m', "sub/b é.png": "saber (fate)"}
+
+
+@pytest.fixture
+def folder(tmp_path):
+    for name in ROWS:
+        picture(tmp_path / name)
+    return tmp_path
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS)
+def test_a_caption_file_in_each_windows_encoding(folder, encoding):
+    text = "  the dog\u2019s café,  \r\n\r\nsaber \\(fate\\),\tposter (year:2019) \r\n"
+    (folder / "a.txt").write_bytes(text.encode(encoding))
+    assert captions(folder)["a.png"] == "the dog\u2019s café, saber (fate), poster (year:2019)"
+
+
+def test_any_unicode_caption_is_read_as_it_was_written(tmp_path):
+    rng, expected = Random(0), {}
+    words = ["a", "1girl", ">_<", "^_^", ":3", "@_@", "\\m/", ",", "café", "Übung", "x²", "£5"]
+    words += ["初音ミク", "猫", "кот", "😀", "№5", "“so”", "—"]
+    for index in range(500):
+        name, text = f"{index}.png", " ".join(rng.choices(words, k=rng.choice([1, 2, 5, 40])))
+        path, expected[name] = picture(tmp_path / name, (64, 64)), text
+        western = text.encode("cp1252", "replace").decode("cp1252") == text
+        path.with_suffix(".txt").write_bytes(text.encode(rng.choice(ENCODINGS[: 3 + western])))
+    assert captions(tmp_path) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("ソファの上で眠る猫", "shift_jis"),
+        ("一只猫在沙发上睡觉", "gbk"),
+        ("кот на диване", "cp1251"),
+        ("1girl, solo, 初音未来, smile, long hair", "gbk"),
+        ("1girl, solo, ミク, smile, long hair", "shift_jis"),
+        ("a photo of кот on a sofa", "cp1251"),
+    ],
+)
+def test_another_code_page_is_named_with_the_remedy(folder, text, encoding):
+    (folder / "a.txt").write_bytes(text.encode(encoding))
+    reason = "its caption a.txt is in an unknown encoding; save it as UTF-8"
+    assert read(folder).skipped == (("a.png", reason),)
+
+
+def test_an_unreadable_table_does_not_leave_its_pictures_to_train_without_captions(folder):
+    rows = "file_name,text\n" + "a.png,ソファの上で眠る猫\n"
+    (folder / "metadata.csv").write_bytes(rows.encode("shift_jis"))
+    with pytest.raises(
+        SBAError, match=r"metadata\.csv is in an unknown encoding; save it as UTF-8"
+    ):
+        read(folder)
+    (folder / "a.txt").write_text("its own")
+    assert captions(folder) == {"a.png": "its own"}
+
+
+def test_an_empty_caption_counts_as_none(folder):
+    (folder / "a.txt").write_bytes(b"\xef\xbb\xbf \r\n")
+    assert 'caption: 2 (a.png, sub/b é.png), trained with "zwx"' in describe(
+        read(folder, trigger=" zwx ")
+    )
+
+
+def table(rows, **dialect):
+    csv.writer(text := io.StringIO(), **dialect).writerows(rows)
+    return text.getvalue()
+
+
+CLEAN = [("file_name", "text"), *ROWS.items()]
+TABLES = {
+    "plain": table(CLEAN, lineterminator="\n"),
+    "old Mac": table(CLEAN, lineterminator="\r"),
+    "semicolons": table(CLEAN, delimiter=";"),
+    "Excel's hint": "sep=;\r\n" + table(CLEAN, delimiter=";", quoting=csv.QUOTE_ALL),
+    "tabs": table(CLEAN, delimiter="\t"),
+    "title and gaps": table([("My pictures", ""), (), CLEAN[0], ("", ""), *CLEAN[1:], ("", "")]),
+    "empty columns": table([("", *row, "", "") for row in CLEAN]),
+    "pandas": table([("", " Caption ", "File_Name"), *((1, t, n) for n, t in ROWS.items())]),
+    "Windows paths": table([CLEAN[0], *((f".\\{n}".upper(), t) for n, t in ROWS.items())]).replace(
+        "/", "\\"
+    ),
+    "a line break": table(CLEAN).replace("; a", ";\n a"),
+    "no quotes": "\n".join(map(", ".join, CLEAN)),
+}
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS)
+@pytest.mark.parametrize("kind", TABLES)
+def test_a_csv_as_spreadsheets_save_it(folder, kind, encoding):
+    (folder / "Metadata.CSV").write_bytes(TABLES[kind].encode(encoding))
+    assert captions(folder) == ROWS
+    assert not read(folder).skipped
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS)
+@pytest.mark.parametrize("column", ["text", "caption"])
+def test_json_lines_as_editors_save_them(folder, column, encoding):
+    rows = [json.dumps({"file_name": n, column: t, "id": 1}, ensure_ascii=False) for n, t in CLEAN]
+    (folder / "metadata.jsonl").write_bytes(" \r\n\r\n".join(rows[1:]).encode(encoding))
+    assert captions(folder) == ROWS
+    assert not read(folder).skipped
+
+
+def test_an_imagefolder_with_splits(tmp_path):
+    for name in ("train/a.png", "train/cat/b.png", "test/a.png"):
+        picture(tmp_path / "pets" / name)
+    (tmp_path / "pets/train/metadata.jsonl").write_text('{"file_name": "a.png", "text": "one"}')
+    expected = {"test/a.png": "pets", "train/a.png": "one", "train/cat/b.png": "cat"}
+    assert captions(tmp_path / "pets") == expected
+
+
+def test_bad_rows_are_named_by_line_and_the_good_ones_count(folder):
+    (folder / "metadata.jsonl").write_text(
+        '{"file_name": "a.png", "text": "first"}\n'
+        '{"file_name": "a.png", "text": "second"}\n'
+        '{"file_name": "../a.png", "text": "outside"}\n'
+        '{"file_name": "a.png", "text": ["a list"]}\n'
+        '{"file_name": "a.png", "te\n'
+        f"{'[' * 100_000}\n"
+    )
+    (folder / "sub" / "metadata.csv").write_text(
+        'text,file_name\none,two,three\n"open,x.png\n"b",x.png\nlast,b é.png\n', "utf-8"
+    )
+    assert captions(folder) == {"a.png": "first", "sub/b é.png": "last"}
+    assert [f"{file} {reason[:24]}" for file, reason in read(folder).skipped] == [
+        "metadata.jsonl line 2: a.png has anothe",
+        "metadata.jsonl line 3: there is no pict",
+        "metadata.jsonl line 4: it needs file_na",
+        "metadata.jsonl line 5: it is not one wh",
+        "metadata.jsonl line 6: it is not one wh",
+        "sub/metadata.csv line 2: it has more cell",
+        "sub/metadata.csv line 3: check the quotes",
+    ]
+
+
+def test_a_table_without_captions_and_one_that_is_overruled_are_reported(folder):
+    (folder / "metadata.csv").write_text("file_name,label\na.png,3\n")
+    assert "line 1: there is no header with the columns" in describe(read(folder))
+    (folder / "metadata.csv").write_text("file_name,text\na.png,row\n")
+    (folder / "a.txt").write_text("file")
+    assert captions(folder)["a.png"] == "file"
+    assert "instead of a table's row: 1 (a.png)" in describe(read(folder))
+
+
+LONG = "word " * 80
+
+
+@pytest.mark.parametrize(
+    ("caption", "expected"),
+    [
+        ("Cat on a mat", "Cat on a mat"),
+        ("a photo of cat, outside", "a photo of cat, outside"),
+        ("catalog", "cat, catalog"),
+        ("cat-like, cat ears", "cat, cat-like, cat ears"),
+        ("1girl, cat, smile", "cat, 1girl, smile"),
+        (f"{LONG}cat", f"cat, {LONG}cat"),
+        ("", "cat"),
+    ],
+)
+def test_the_trigger_is_early_and_not_doubled(caption, expected):
+    assert with_trigger(caption, "cat") == expected
+
+
+TAGS = [f"tag {index}" for index in range(20)]
+
+
+def wordings(count=99, **settings):
+    found = variants(", ".join([*TAGS, "zwx"]), "zwx", DatasetSettings(**settings), count)
+    return [wording.split(", ") for wording in found]
+
+
+def test_shuffling_keeps_the_trigger_the_leading_tags_and_every_other():
+    shuffled = wordings(shuffle_tags=True, keep_tags=2)
+    assert len(set(map(tuple, shuffled))) == 16
+    for tags in shuffled:
+        assert tags[:3] == ["zwx", "tag 0", "tag 1"]
+        assert sorted(tags[1:]) == sorted(TAGS)
+    assert wordings(3, shuffle_tags=True, keep_tags=2) == shuffled[:3]  # a longer run reuses these
+    assert wordings() == [["zwx", *TAGS]]
+
+
+def test_tag_dropout_keeps_the_order_and_its_rate():
+    thinned = wordings(tag_dropout=0.25, caption_variants=99)
+    for tags in thinned:
+        assert tags[:2] == ["zwx", "tag 0"]
+        assert tags[1:] == [tag for tag in TAGS if tag in tags]
+    assert sum(len(tags) - 2 for tags in thinned) / (99 * 19) == pytest.approx(0.75, abs=0.03)
+    assert wordings(1, tag_dropout=1.0, keep_tags=0) == [["zwx"]]
