@@ -118,6 +118,12 @@ def test_json_lines_as_editors_save_them(folder, column, encoding):
     assert not read(folder).skipped
 
 
+def test_a_json_array_is_named_as_such(folder):
+    (folder / "metadata.jsonl").write_text('[{"file_name": "a.png", "text": "one"}]')
+    with pytest.raises(SBAError, match="one JSON array; save it with one object on each line"):
+        read(folder)
+
+
 def test_an_imagefolder_with_splits(tmp_path):
     for name in ("train/a.png", "train/cat/b.png", "test/a.png"):
         picture(tmp_path / "pets" / name)

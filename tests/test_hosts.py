@@ -9,7 +9,6 @@ import pytest
 import torch
 from diffusers import AutoencoderKL, UNet2DConditionModel
 from huggingface_hub import hf_hub_download
-from PIL import Image
 from safetensors.torch import load_file, save_file
 from support import (
     DATASET,
@@ -20,6 +19,7 @@ from support import (
     read,
     same_weights,
     samples_of,
+    texture,
     unet_inputs,
 )
 from torch.testing import assert_close
@@ -167,8 +167,7 @@ def test_both_hosts_encode_a_caption_as_the_same_literal_text(pipeline, caption)
 
 
 def test_the_real_vae_gives_both_hosts_the_same_latents_for_an_fp16_model(new_pipeline, tmp_path):
-    texture = np.random.default_rng(0).integers(256, size=(16, 16, 3), dtype=np.uint8)
-    image = Image.fromarray(texture).resize((64, 64), Image.Resampling.BICUBIC)
+    image = texture((64, 64))
     image.save(tmp_path / "a.png")
     real = AutoencoderKL.from_pretrained(SDXL_VAE).requires_grad_(False)
     pixels = torch.from_numpy(np.array(image)).permute(2, 0, 1)[None] / 127.5 - 1

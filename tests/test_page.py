@@ -11,7 +11,7 @@ BUILD = """() => {
     const [load, dataset, train, loader] = ["SBALoadSDXL", "SBADataset", "SBATrain", "SBALoader"]
         .map((type, index) => {
             const node = graph.add(LiteGraph.createNode(type));
-            node.pos = [100 + 330 * index, 150];
+            node.pos = [100 + 450 * index, 150];
             return node;
         });
     const set = (node, name, value) => (node.widgets.find((w) => w.name === name).value = value);
@@ -22,6 +22,11 @@ BUILD = """() => {
     set(train, "steps", 3);
     for (const slot of [0, 1, 2]) load.connect(slot, train, slot);
     dataset.connect(0, train, 3);
+}"""
+SHEET_IS_ON_ITS_NODE = """() => {
+    const [node] = window.app.graph.findNodesByType("SBADataset");
+    const { y, computedHeight } = node.widgets.at(-1);
+    return node.imgs?.length && computedHeight > 250 && y + computedHeight <= node.size[1] + 1;
 }"""
 PROMPT = "async () => (await window.app.graphToPrompt()).output"
 
@@ -49,6 +54,7 @@ def test_training_from_the_page(page, server, tmp_path):
 
     reports = page.locator(".sba-report")
     expect(reports.first).to_have_value("Pictures: 16\nBuckets: 16 at 128x128", timeout=60_000)
+    page.wait_for_function(SHEET_IS_ON_ITS_NODE)
     page.wait_for_function(
         """window.app.graph.findNodesByType("SBALoader")[0].widgets[0].options.values
             .includes("from_page_00001.safetensors")"""

@@ -1,7 +1,13 @@
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 
-const REPORTING_NODES = new Set(["SBADataset", "SBATrain", "SBASave"]);
+/** The nodes that report, and the room that each leaves for a picture. */
+const REPORTING_NODES = new Map([
+  ["SBADataset", 400],
+  ["SBATrain", 0],
+  ["SBASave", 0],
+]);
+const WIDTH = 420;
 
 /** Show what the node reports. Added last and never saved, so that widget values do not shift. */
 function addReport(node) {
@@ -12,6 +18,7 @@ function addReport(node) {
   const widget = node.addDOMWidget("report", "sba_report", box, {
     serialize: false,
     getMinHeight: () => 70,
+    getMaxHeight: () => (node.imgs?.length ? 160 : undefined),
   });
   widget.serialize = false;
 
@@ -22,10 +29,20 @@ function addReport(node) {
   };
 }
 
+/** Unless told, the canvas renderer shows advanced widgets, and leaves a gap where it hides them. */
+function hideAdvanced(node) {
+  for (const widget of node.widgets) widget.advanced = widget.options.advanced;
+  const all = node.getLayoutWidgets;
+  node.getLayoutWidgets = () => all.call(node).filter((w) => !w.advanced || node.showAdvanced);
+}
+
 app.registerExtension({
   name: "SBA",
   nodeCreated(node) {
-    if (REPORTING_NODES.has(node.comfyClass)) addReport(node);
+    if (!REPORTING_NODES.has(node.comfyClass)) return;
+    hideAdvanced(node);
+    addReport(node);
+    node.setSize([WIDTH, node.computeSize()[1] + REPORTING_NODES.get(node.comfyClass)]);
   },
   setup() {
     // Put a newly saved adapter in SBA Loader's list.

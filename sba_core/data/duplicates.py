@@ -24,12 +24,19 @@ def duplicates(examples: Sequence[Example]) -> list[list[str]]:
     looks = looks[order].astype(np.int16)
     allowed = _TOLERANCE * np.ptp(looks.reshape(len(looks), -1, 3), axis=1).max(1)
 
-    leaders = np.arange(len(looks))  # alike looks share one
+    follows = list(range(len(looks)))  # alike looks lead to the same one
+
+    def leader(index: int) -> int:
+        while follows[index] != index:
+            follows[index] = follows[follows[index]]
+            index = follows[index]
+        return index
+
     for gap in range(1, min(_NEIGHBOURS + 1, len(looks))):
-        near = np.flatnonzero(np.abs(looks[gap:] - looks[:-gap]).max(1) <= allowed[gap:])
-        for index in near[leaders[near] != leaders[near + gap]]:
-            leaders[leaders == leaders[index + gap]] = leaders[index]
+        alike = np.abs(looks[gap:] - looks[:-gap]).max(1) <= allowed[gap:]
+        for index in np.flatnonzero(alike).tolist():
+            follows[leader(index + gap)] = leader(index)
     merged: dict[int, list[str]] = defaultdict(list)
-    for leader, group in zip(leaders.tolist(), order, strict=True):
-        merged[leader] += groups[group]
+    for index, group in enumerate(order):
+        merged[leader(index)] += groups[group]
     return sorted(sorted(group) for group in merged.values() if len(group) > 1)

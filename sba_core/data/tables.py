@@ -33,7 +33,11 @@ def read_table(file: File) -> Iterator[Row]:
     if max(text.count("\n"), text.count("\r")) > MAX_LINES:
         raise SBAError(f"longer than the limit of {MAX_LINES:,} lines")
     lines = list(io.StringIO(text, newline=None))
-    return _csv_rows(lines) if file.name.lower().endswith(".csv") else _json_rows(lines)
+    if file.name.lower().endswith(".csv"):
+        return _csv_rows(lines)
+    if text.lstrip().startswith("["):
+        raise SBAError("one JSON array; save it with one object on each line and no [ ] around")
+    return _json_rows(lines)
 
 
 def _column(name: str) -> str:
@@ -52,7 +56,7 @@ def _row(line: int, cells: Mapping[str, object]) -> Row:
 
 def _json_rows(lines: list[str]) -> Iterator[Row]:
     for number, line in enumerate(lines, 1):
-        if not (line := line.strip(" \t\n\x1a\ufeff")):
+        if not (line := line.strip(" ,\t\n\x1a\ufeff")):
             continue
         try:
             cells = {_column(name): value for name, value in json.loads(line).items()}
