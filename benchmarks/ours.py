@@ -10,9 +10,9 @@ from harness.graph import MINIATURE
 from harness.inprocess import import_from_pack
 from sba_core import UNetAdapter, configure_sba_optimizer, inject_sba_into_diffusers_unet
 from sba_core.settings import AdapterSettings, ModelSettings, TrainSettings
-from sba_core.training import loop
 from sba_core.training.backbone import Backbone, Text
 from sba_core.training.fitting import fitted
+from sba_core.training.loop import Trainer
 from sba_core.training.samples import Encoded, Sample
 
 from .models import Case, Models
@@ -44,8 +44,10 @@ def node(turn: Turn, **options: Any) -> None:
     adapter = UNetAdapter.create(backbone.unet, AdapterSettings(), seed=0)
     with fitted(backbone, adapter, data, settings) as (plan, backward):
         turn.result.predicted_bytes, turn.result.note = plan.peak, plan.describe(settings)
+        trainer = Trainer(backbone, adapter, data, settings, backward)
         turn.tick()
-        for _ in loop.steps(backbone, adapter, data, settings, backward):
+        for _ in range(turn.steps):
+            trainer.step()
             turn.tick()
 
 

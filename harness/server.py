@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -80,9 +81,11 @@ class Server:
 
 
 @contextmanager
-def running_server(base: Path, *flags: str) -> Iterator[Server]:
+def running_server(base: Path, *flags: str, probes: bool = False) -> Iterator[Server]:
     """Start ComfyUI with `base` as its only folder, so that a user's own files stay untouched."""
     copy_pack(base / "custom_nodes" / "ComfyUI-SBA")
+    if probes:
+        shutil.copy(Path(__file__).with_name("probe_nodes.py"), base / "custom_nodes")
     for name in ("input", "models/checkpoints", "models/sba"):
         (base / name).mkdir(parents=True, exist_ok=True)
     with socket.socket() as probe:
@@ -93,7 +96,8 @@ def running_server(base: Path, *flags: str) -> Iterator[Server]:
         *("--listen", "127.0.0.1", "--port", str(port), "--database-url", "sqlite:///:memory:"),
         *("--disable-api-nodes", "--disable-auto-launch", *flags),
         # extra_model_paths.yaml may name a user's other packs.
-        *("--disable-all-custom-nodes", "--whitelist-custom-nodes", "ComfyUI-SBA"),
+        *("--disable-all-custom-nodes", "--whitelist-custom-nodes"),
+        *(pack.name for pack in (base / "custom_nodes").iterdir()),
         *(() if torch.accelerator.is_available() else ("--cpu",)),
     ]
     env = {name: value for name, value in os.environ.items() if name != "SBA_CACHE_DIR"}

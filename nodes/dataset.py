@@ -3,9 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
-from comfy_api.latest import io, ui
+from comfy_api.latest import io
 
 from ..sba_core.data.folder import read_dataset
 from ..sba_core.data.listing import fingerprint
@@ -74,7 +72,6 @@ class SBADataset(io.ComfyNode):
             dataset = read_dataset(
                 path, DatasetSettings(**values), progress, other, datasets.roots(), datasets.store()
             )
-            sheet = torch.from_numpy(np.array(contact_sheet(dataset, progress)))[None] / 255
+            sheet = inputs.image(contact_sheet(dataset, progress))
         text = describe(dataset)
-        shown = {**ui.PreviewImage(sheet).as_dict(), **ui.PreviewText(text).as_dict()}
-        return io.NodeOutput(dataset, sheet, text, ui=shown)
+        return io.NodeOutput(dataset, sheet, text, ui=inputs.shown(text, sheet))

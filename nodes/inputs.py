@@ -3,7 +3,10 @@
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
 from comfy_api.latest import io, ui
+from PIL import Image
 
 from ..sba_core.errors import SBAError
 from ..sba_core.settings import Setting, Settings
@@ -18,11 +21,13 @@ WORKFLOW = [io.Hidden.prompt, io.Hidden.extra_pnginfo]
 def widget(setting: Setting) -> Any:
     name, default = setting.name, setting.default
     common = {"default": default, "tooltip": setting.help}
-    common.update(advanced=setting.advanced, optional=setting.advanced)
+    common.update(advanced=setting.advanced, optional=setting.advanced or setting.multiline)
     if setting.choices:
         return io.Combo.Input(name, options=list(setting.choices), **common)
+    if isinstance(default, str):
+        return io.String.Input(name, multiline=setting.multiline, **common)
     if setting.between is None:
-        return (io.Boolean if isinstance(default, bool) else io.String).Input(name, **common)
+        return io.Boolean.Input(name, **common)
     common.update(min=setting.between[0], max=setting.between[1], step=setting.step)
     if isinstance(default, float):
         return io.Float.Input(name, **common)
@@ -56,6 +61,15 @@ def single(lists: dict[str, list[Any]]) -> dict[str, Any]:
     return {name: value for name, (value,) in lists.items()}
 
 
-def saved_report(path: Path, text: str) -> dict[str, Any]:
+def image(picture: Image.Image) -> torch.Tensor:
+    return torch.from_numpy(np.array(picture))[None] / 255
+
+
+def shown(text: str, *images: torch.Tensor) -> dict[str, Any]:
+    files = [file for each in images for file in ui.PreviewImage(each).as_dict()["images"]]
+    return {**ui.PreviewText(text).as_dict(), **({"images": files} if files else {})}
+
+
+def saved_report(path: Path, text: str, *images: torch.Tensor) -> dict[str, Any]:
     """What the page shows for a new file. `sba_saved` makes it refresh SBA Loader's list."""
-    return {**ui.PreviewText(text).as_dict(), "sba_saved": [{"name": adapter_name(path)}]}
+    return {**shown(text, *images), "sba_saved": [{"name": adapter_name(path)}]}

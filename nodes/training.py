@@ -6,8 +6,8 @@ from comfy_api.latest import io
 
 from ..sba_core.adapter.stacked import UNetAdapter
 from ..sba_core.errors import SBAError
-from ..sba_core.settings import AdapterSettings, ModelSettings, TrainSettings
-from ..sba_core.training.run import train
+from ..sba_core.settings import AdapterSettings, ModelSettings, TrainSettings, WatchSettings
+from ..sba_core.training.run import Run
 from . import inputs
 from .host import folders
 from .host.backbone import ComfyBackbone
@@ -43,14 +43,14 @@ class SBATrain(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> Any:
         start = "From SBA Inject, or a finished adapter to train further. Default: a new one."
-        held_out = "Pictures that are not trained on. Their loss is measured before and after."
+        held_out = "Pictures that are not trained on. Their loss shows which step is the best."
         latents = "Instead of a dataset: from Make Training Dataset or Resolution Bucket."
         captions = "The latents' captions: one for each, or one for all."
         return io.Schema(
             node_id="SBATrain",
             display_name="SBA Train",
             category=inputs.CATEGORY,
-            description="Trains an adapter and saves it to output/sba.",
+            description="Trains an adapter and saves it to output/sba. A stopped run continues.",
             inputs=[
                 inputs.model(),
                 io.Clip.Input("clip", tooltip="The model's text encoders."),
@@ -58,6 +58,7 @@ class SBATrain(io.ComfyNode):
                 inputs.Dataset.Input("dataset", optional=True, tooltip="From SBA Dataset."),
                 inputs.file_name(),
                 *inputs.widgets(TrainSettings),
+                *inputs.widgets(WatchSettings),
                 inputs.Adapter.Input("adapter", optional=True, tooltip=start),
                 inputs.Dataset.Input("validation", optional=True, tooltip=held_out),
                 io.Latent.Input("latents", optional=True, tooltip=latents),
@@ -66,6 +67,8 @@ class SBATrain(io.ComfyNode):
             outputs=[
                 io.Model.Output(display_name="model", tooltip="With the new adapter applied."),
                 inputs.Adapter.Output(display_name="adapter"),
+                io.Image.Output(display_name="previews", tooltip="A sheet of step by prompt."),
+                io.Image.Output(display_name="loss_curve"),
             ],
             hidden=[*inputs.WORKFLOW, io.Hidden.unique_id],
             is_output_node=True,
@@ -80,21 +83,17 @@ class SBATrain(io.ComfyNode):
             raise SBAError("Connect either a dataset, or both latents and conditioning.")
         if adapter:  # with both of SBA Loader's outputs connected, it would count twice
             model = without_adapter(model, adapter)
-        settings = TrainSettings.picked_from(given)
+        settings, watch = TrainSettings.picked_from(given), WatchSettings.picked_from(given)
         backbone = ComfyBackbone(model, given["clip"], given["vae"])
         dataset = dataset or samples_of(model, latents, conditioning)
         start = adapter or UNetAdapter.create(backbone.unet, AdapterSettings(), settings.seed)
         path, workflow = folders.new_adapter_path(given["name"]), workflow_metadata(cls.hidden)
+        name, validation = path.stem.rpartition("_")[0], given.get("validation")
+        run = Run(backbone, start, dataset, settings, path, validation, watch, name, workflow)
         with NodeProgress(text_on=cls.hidden.unique_id) as progress:
-            outcome = train(
-                backbone,
-                start,
-                dataset,
-                settings,
-                path,
-                given.get("validation"),
-                progress,
-                workflow,
-            )
-        shown = inputs.saved_report(outcome.path, outcome.describe())
-        return io.NodeOutput(with_adapter(model, outcome.adapter), outcome.adapter, ui=shown)
+            outcome = run.train(progress)
+        images = inputs.image(outcome.previews), inputs.image(outcome.curve)
+        text = "\n".join([outcome.summary, *outcome.notes])
+        shown = inputs.saved_report(outcome.path, text, *images)
+        trained = with_adapter(model, outcome.adapter)
+        return io.NodeOutput(trained, outcome.adapter, *images, ui=shown)

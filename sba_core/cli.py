@@ -6,8 +6,8 @@ import json
 import logging
 import signal
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,18 +20,29 @@ from .settings import (
     ModelSettings,
     Settings,
     TrainSettings,
+    WatchSettings,
 )
 
 if TYPE_CHECKING:
     from .data.dataset import Dataset
 
 
+class _Lines(argparse.Action):
+    def __call__(self, _: Any, namespace: Any, values: Any, __: Any = None) -> None:
+        setattr(namespace, self.dest, "\n".join([getattr(namespace, self.dest), *values]))
+
+
 def _add_settings(parser: argparse.ArgumentParser, *groups: type[Settings]) -> None:
     parser.add_argument("--regularisation", type=Path, metavar="DIR", help=REGULARISATION_HELP)
     for setting in (setting for group in groups for setting in group.describe()):
-        options: dict[str, Any] = {"default": setting.default, "help": setting.help}
+        options: dict[str, Any] = {
+            "default": setting.default,
+            "help": setting.help.replace("%", "%%"),
+        }
         if isinstance(setting.default, bool):
-            options["action"] = "store_true"
+            options["action"] = argparse.BooleanOptionalAction
+        elif setting.multiline:
+            options.update(nargs="+", action=_Lines, metavar="LINE")
         else:
             options.update(type=type(setting.default), choices=setting.choices or None)
             options["help"] += " Default: %(default)r."
@@ -49,7 +60,10 @@ def _parser() -> argparse.ArgumentParser:
     train.add_argument("--dataset", type=Path, required=True, help=pictures)
     train.add_argument("--output", type=Path, required=True, help="A new .safetensors file.")
     train.add_argument("--validation", type=Path, help="Pictures to measure the loss on.")
-    _add_settings(train, DatasetSettings, TrainSettings, AdapterSettings, ModelSettings)
+    train.add_argument("--adapter", type=Path, help="A finished adapter to train further.")
+    _add_settings(
+        train, DatasetSettings, TrainSettings, WatchSettings, AdapterSettings, ModelSettings
+    )
 
     dataset = commands.add_parser("dataset", help="show what would be trained from a folder")
     dataset.set_defaults(run=_dataset)
@@ -63,26 +77,29 @@ def _parser() -> argparse.ArgumentParser:
 
 @contextmanager
 def _progress() -> Iterator[Listener]:
-    """Console bars. While training, the first Ctrl-C waits for the step to end."""
-    bars, interrupted = ConsoleBars(), False
+    """Console bars. While training, a first Ctrl-C or SIGTERM waits for the step to end."""
+    bars, signals, raised = ConsoleBars(), 0, False
 
-    def on_interrupt(*_: Any) -> None:
-        nonlocal interrupted
-        if interrupted or bars.phase != TRAINING:
-            raise KeyboardInterrupt
-        interrupted = True
+    def stop() -> None:
+        nonlocal raised
+        raised = True
+        raise KeyboardInterrupt
+
+    def on_signal(*_: Any) -> None:
+        nonlocal signals
+        signals += 1
+        if signals > 1 or bars.phase != TRAINING:
+            stop()
 
     def listener(progress: Progress) -> None:
         bars(progress)
-        if interrupted:
-            raise KeyboardInterrupt
+        if signals and not raised:
+            stop()
 
-    previous = signal.signal(signal.SIGINT, on_interrupt)
-    try:
-        with bars:
-            yield listener
-    finally:
-        signal.signal(signal.SIGINT, previous)
+    with ExitStack() as undo, bars:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            undo.callback(signal.signal, number, signal.signal(number, on_signal))
+        yield listener
 
 
 def _read(args: argparse.Namespace, listener: Listener) -> "Dataset":
@@ -92,10 +109,28 @@ def _read(args: argparse.Namespace, listener: Listener) -> "Dataset":
     return read_dataset(args.dataset, settings, listener, args.regularisation)
 
 
+def _check_outside(paths: Iterable[Path], folders: Iterable[Path]) -> None:
+    from .data.listing import is_within
+
+    datasets = [folder.resolve() for folder in folders]
+    for path in paths:
+        if is_within(path, datasets):
+            raise SBAError(f"{path} is among the pictures. Choose a place outside the dataset.")
+
+
+def _run_behind(path: Path) -> str:
+    """The key of the run that wrote an adapter; empty for any other file."""
+    from .adapter.file import load_adapter
+
+    try:
+        return load_adapter(path).metadata.get("sba_run", "")
+    except SBAError:
+        return ""
+
+
 def _dataset(args: argparse.Namespace) -> None:
     from .data import report, sheet
     from .data.folder import NothingToTrainError
-    from .data.listing import is_within
 
     with _progress() as listener:
         try:
@@ -105,10 +140,8 @@ def _dataset(args: argparse.Namespace) -> None:
                 print(json.dumps(report.as_json(error.dataset)))
             raise
         crops = sheet.export_paths(dataset, args.export) if args.export else []
-        own = [folder.resolve() for folder in (args.dataset, args.regularisation) if folder]
-        for path in filter(None, (args.sheet, *(path for _, path in crops))):
-            if is_within(path, own):
-                raise SBAError(f"{path} would be trained on. Choose a place outside the dataset.")
+        written = filter(None, (args.sheet, *(path for _, path in crops)))
+        _check_outside(written, filter(None, (args.dataset, args.regularisation)))
         if args.sheet:
             args.sheet.parent.mkdir(parents=True, exist_ok=True)
             sheet.contact_sheet(dataset, listener).save(args.sheet, "PNG", compress_level=1)
@@ -119,10 +152,14 @@ def _dataset(args: argparse.Namespace) -> None:
 def _train(args: argparse.Namespace) -> None:
     values = vars(args)
     settings, shape = TrainSettings.picked_from(values), AdapterSettings.picked_from(values)
-    if args.output.suffix != ".safetensors":
-        raise SBAError(f"The output's name must end in .safetensors: {args.output}")
-    if args.output.exists():
-        raise SBAError(f"{args.output} exists already. Choose another name, or delete it.")
+    watch, output = WatchSettings.picked_from(values), args.output
+    if output.suffix != ".safetensors":
+        raise SBAError(f"The output's name must end in .safetensors: {output}")
+    own = [folder for folder in (args.dataset, args.regularisation, args.validation) if folder]
+    _check_outside([output], own)  # its previews would join the dataset
+    taken = SBAError(f"{output} exists already. Choose another name, or delete it.")
+    if output.exists() and not _run_behind(output):
+        raise taken
 
     from .data.folder import read_dataset
     from .data.report import describe
@@ -133,14 +170,22 @@ def _train(args: argparse.Namespace) -> None:
         if validation:
             print(f"Held out:\n{describe(validation)}")
 
+        from .adapter.file import load_adapter
         from .adapter.stacked import UNetAdapter
         from .diffusers.backbone import DiffusersBackbone
-        from .training.run import train
+        from .training.run import Run
 
+        adapter = args.adapter and load_adapter(args.adapter)
         backbone = DiffusersBackbone.load(args.model, ModelSettings.picked_from(values))
-        adapter = UNetAdapter.create(backbone.unet, shape, settings.seed)
-        outcome = train(backbone, adapter, dataset, settings, args.output, validation, listener)
-    print(outcome.describe())
+        adapter = adapter or UNetAdapter.create(backbone.unet, shape, settings.seed)
+        run = Run(backbone, adapter, dataset, settings, output, validation, watch)
+        if not output.exists():
+            print(run.train(listener).summary)
+        elif _run_behind(output) == run.folder.key:
+            run.folder.drop_states()
+            print(f"{output.name} is the finished result of this same run.")
+        else:
+            raise taken
 
 
 def main(argv: Sequence[str] | None = None) -> int:

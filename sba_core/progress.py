@@ -12,11 +12,12 @@ TRAINING = "Training"
 
 @dataclass(frozen=True)
 class Progress:
-    phase: str
-    done: int
-    total: int
+    phase: str = ""  # none: whatever is under way goes on
+    done: int = 0
+    total: int = 0
     loss: float | None = None
     note: str = ""  # something that the user should keep seeing
+    picture: Any = None  # a PIL image of the run so far
 
 
 Listener = Callable[[Progress], None]
@@ -24,6 +25,11 @@ Listener = Callable[[Progress], None]
 
 def ignore(_: Progress) -> None:
     """The listener for callers who want no reports."""
+
+
+def say(listener: Listener, note: str = "") -> None:
+    """Even with nothing to say, this gives the listener its chance to cancel."""
+    listener(Progress(note=note))
 
 
 class ConsoleBars:
@@ -34,17 +40,22 @@ class ConsoleBars:
         self._bar: Any = tqdm(disable=True)
 
     def __call__(self, progress: Progress) -> None:
+        if progress.note:
+            self._note = progress.note
+            tqdm.write(progress.note, file=sys.stdout)
+            sys.stdout.flush()
+        if not progress.phase:
+            return
         if progress.phase != self.phase:
-            self.phase, self._bar = progress.phase, tqdm(desc=progress.phase, total=progress.total)
+            self._bar.close()
+            self.phase = progress.phase
+            self._bar = tqdm(desc=progress.phase, total=progress.total, initial=progress.done)
         if progress.loss is not None:
             self._bar.set_postfix(loss=f"{progress.loss:.4f}", refresh=False)
         self._bar.update(progress.done - self._bar.n)
         if progress.done == progress.total:
             self._bar.close()
             self.phase = ""
-        if progress.note:
-            self._note = progress.note
-            tqdm.write(progress.note, file=sys.stderr)
 
     @property
     def line(self) -> str:

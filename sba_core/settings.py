@@ -9,6 +9,9 @@ T = TypeVar("T")
 
 DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}  # torch's name for each
 MAX_SEED = 2**53 - 1  # the largest whole number that a browser holds exactly
+MAX_STEPS, MAX_PROMPTS = 1_000_000, 16
+_TIMESTEP: dict[str, Any] = {"between": (0, 999), "advanced": True}
+_EVERY: dict[str, Any] = {"between": (0, MAX_STEPS), "advanced": True}
 REGULARISATION_HELP = (
     "Other pictures of the same kind of thing. They train without the trigger, in turn with the "
     "dataset's, so that the model keeps its idea of the kind."
@@ -24,7 +27,9 @@ class Setting:
     step: float | None = None
     choices: tuple[str, ...] = ()
     longest: int | None = None  # characters
+    multiline: bool = False
     advanced: bool = False
+    fitting: bool = False  # only fits a run to the machine, and so may change when it is resumed
 
 
 def _setting(default: T, help: str, **rules: Any) -> T:
@@ -70,7 +75,7 @@ class ModelSettings(Settings):
 
 @dataclass(frozen=True)
 class AdapterSettings(Settings):
-    rank: int = _setting(16, "The adapter's capacity. The file grows with it.", between=(1, 512))
+    rank: int = _setting(16, "The adapter's capacity. At 16, the file is 122 MB.", between=(1, 512))
     num_bases: int = _setting(
         4, "How many matrices the timestep and the prompt choose between.", between=(1, 64)
     )
@@ -124,7 +129,11 @@ class DatasetSettings(Settings):
 
 @dataclass(frozen=True)
 class TrainSettings(Settings):
-    steps: int = _setting(1000, "How many times the adapter is updated.", between=(1, 1_000_000))
+    steps: int = _setting(
+        0,
+        "How many times the adapter is updated. 0 chooses from the number of pictures.",
+        between=(0, MAX_STEPS),
+    )
     lr: float = _setting(
         5e-4,
         "The learning rate. Lower it if pictures burn; raise it if nothing is learned.",
@@ -159,7 +168,7 @@ class TrainSettings(Settings):
     )
     warmup: float = _setting(
         0.05,
-        "The share of the steps over which the rates rise. They then fall in a line to zero.",
+        "The share of the steps over which the rates rise from zero.",
         between=(0.0, 1.0),
         step=0.01,
         advanced=True,
@@ -177,6 +186,7 @@ class TrainSettings(Settings):
         "memory demands, on everything and off nothing.",
         choices=("auto", "on", "off"),
         advanced=True,
+        fitting=True,
     )
     precision: str = _setting(
         "auto",
@@ -184,6 +194,7 @@ class TrainSettings(Settings):
         "it only where 16 cannot fit. Your model is not changed.",
         choices=("auto", "16", "8"),
         advanced=True,
+        fitting=True,
     )
     memory_limit: float = _setting(
         0.0,
@@ -191,6 +202,7 @@ class TrainSettings(Settings):
         between=(0.0, 1000.0),
         step=0.1,
         advanced=True,
+        fitting=True,
     )
     compile: str = _setting(
         "auto",
@@ -198,12 +210,14 @@ class TrainSettings(Settings):
         "a C++ compiler. Untested on a GPU, so auto compiles only for 8 bits on a CPU.",
         choices=("auto", "on", "off"),
         advanced=True,
+        fitting=True,
     )
     cuda_graphs: bool = _setting(
         False,
         "Record each size of batch once and replay it, which spares a fast NVIDIA card the wait "
         "for Python. Untested on a GPU.",
         advanced=True,
+        fitting=True,
     )
     regularisation_weight: float = _setting(
         1.0,
@@ -212,3 +226,97 @@ class TrainSettings(Settings):
         step=0.01,
         advanced=True,
     )
+    lr_schedule: str = _setting(
+        "linear",
+        "How the rates fall to zero after the warm-up. constant leaves them as they are.",
+        choices=("linear", "cosine", "constant"),
+        advanced=True,
+    )
+    min_snr: float = _setting(
+        0.0,
+        "Min-SNR's gamma, which makes the least noisy timesteps count less. 5 is usual; 0 is off.",
+        between=(0.0, 100.0),
+        step=0.5,
+        advanced=True,
+    )
+    noise_offset: float = _setting(
+        0.0,
+        "Shifts each picture's noise as a whole, to teach very dark and very bright pictures. "
+        "0.05 is usual. A model with zero terminal SNR needs none.",
+        between=(0.0, 1.0),
+        step=0.001,
+        advanced=True,
+    )
+    min_timestep: int = _setting(
+        0, "The least noisy timestep to train. Raise it to spare fine detail.", **_TIMESTEP
+    )
+    max_timestep: int = _setting(
+        999, "The noisiest timestep to train. Lower it to spare composition.", **_TIMESTEP
+    )
+    ema: float = _setting(
+        0.0,
+        "Save a moving average of the weights, with this decay. 0.99 spans 100 steps; 0 is off.",
+        between=(0.0, 0.9999),
+        step=0.0001,
+        advanced=True,
+    )
+    hold_out: bool = _setting(
+        True,
+        "From 40 pictures up, validate on a few that are then not trained: 1 in 20, and 8 at most.",
+        advanced=True,
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.min_timestep > self.max_timestep:
+            raise SBAError("min_timestep must not be above max_timestep.")
+
+
+@dataclass(frozen=True)
+class WatchSettings(Settings):
+    """None of these changes the trained weights."""
+
+    preview_prompts: str = _setting(
+        "",
+        "Prompts to make pictures from while training, one on each line. Include the trigger.",
+        longest=20_000,
+        multiline=True,
+    )
+    preview_every: int = _setting(0, "Steps between previews. 0 is a quarter of the run.", **_EVERY)
+    preview_size: int = _setting(
+        0,
+        "The side of a square preview. 0 takes the dataset's commonest size.",
+        between=(0, 4096),
+        step=64,
+        advanced=True,
+    )
+    preview_steps: int = _setting(20, "A preview's sampler steps.", between=(1, 200), advanced=True)
+    preview_cfg: float = _setting(
+        7.0, "A preview's guidance.", between=(1.0, 30.0), step=0.1, advanced=True
+    )
+    preview_seed: int = _setting(
+        0, "The seed of every preview.", between=(0, MAX_SEED), advanced=True
+    )
+    validate_every: int = _setting(
+        0, "Steps between validations. 0 validates as often as 2% of the time allows.", **_EVERY
+    )
+    save_every: int = _setting(
+        0,
+        "Steps between the saves that a killed run continues from. 0 is every minute, or more "
+        "seldom where that would take over 0.5% of the time.",
+        **_EVERY,
+    )
+    keep_every: int = _setting(
+        0, "Steps between adapter files that are kept along the way. 0 keeps none.", **_EVERY
+    )
+
+    @property
+    def prompts(self) -> list[str]:
+        return [line.strip() for line in self.preview_prompts.splitlines() if line.strip()]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if len(self.prompts) > MAX_PROMPTS:
+            raise SBAError(f"preview_prompts must have at most {MAX_PROMPTS} lines.")
+        if 0 < self.preview_size < 64:
+            raise SBAError("preview_size must be 0, or 64 at least.")

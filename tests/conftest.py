@@ -71,7 +71,7 @@ def extra_root(tmp_path_factory):
 def server(tmp_path_factory, extra_root):
     base = tmp_path_factory.mktemp("comfyui")
     (paths := base / "paths.yaml").write_text(f"pictures:\n  datasets: '{extra_root}'\n", "utf-8")
-    with running_server(base, "--extra-model-paths-config", str(paths)) as running:
+    with running_server(base, "--extra-model-paths-config", str(paths), probes=True) as running:
         yield running
 
 

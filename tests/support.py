@@ -4,15 +4,24 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from safetensors.torch import load_file
 
 from harness.environment import ROOT
 from harness.inprocess import import_from_pack
 from sba_core import UNetAdapter
 from sba_core.data.folder import read_dataset
 from sba_core.diffusers.api import view_of
-from sba_core.settings import AdapterSettings, DatasetSettings, ModelSettings
+from sba_core.progress import ignore
+from sba_core.settings import (
+    AdapterSettings,
+    DatasetSettings,
+    ModelSettings,
+    TrainSettings,
+    WatchSettings,
+)
 from sba_core.training.backbone import Text
 from sba_core.training.encoding import encoded
+from sba_core.training.run import Run
 from sba_core.training.samples import Encoded, Sample
 
 MINI = ROOT / "demo" / "mini_sdxl"
@@ -101,6 +110,35 @@ def captions(folder, **settings):
     return {example.name: example.caption for example in read(folder, **settings).examples}
 
 
+def new_run(backbone, dataset, output, validation=None, start=None, **values):
+    """`values` are training and watching settings alike."""
+    start = start or UNetAdapter.create(backbone.unet, AdapterSettings(rank=4), seed=0)
+    values = {"steps": 4, "lr": 5e-3, **values}
+    settings, watch = TrainSettings.picked_from(values), WatchSettings.picked_from(values)
+    assert set(values) <= {*vars(settings), *vars(watch)}
+    return Run(backbone, start, dataset, settings, output, validation, watch)
+
+
+def fit(backbone, dataset, folder, listener=ignore, **options):
+    return new_run(backbone, dataset, folder / "a.safetensors", **options).train(listener)
+
+
+class Cancelled(BaseException):
+    pass
+
+
+def at_step(step, action=None):
+    """A listener that acts, or else cancels, once that step is done."""
+
+    def listener(progress):
+        if progress.loss is not None and progress.done == step:
+            if action is None:
+                raise Cancelled
+            action()
+
+    return listener
+
+
 def samples_of(backbone, dataset):
     with encoded(backbone, dataset) as data:
         return [item.read() for item in data.items]
@@ -109,3 +147,19 @@ def samples_of(backbone, dataset):
 @torch.inference_mode()  # as ComfyUI runs every node
 def load_in_comfyui(dtype="fp32", folder=MINI):
     return import_from_pack("nodes.host.loading").load_sdxl(folder, ModelSettings(dtype))
+
+
+def latents(server, graph, *links):
+    nodes = [graph.add("SaveLatent", samples=link, filename_prefix="latent") for link in links]
+    shown = server.run(graph)
+    return [load_file(server.file(shown[n.id]["latents"][0]))["latent_tensor"] for n in nodes]
+
+
+def sample(graph, model, prompt="a red circle", **settings):
+    """Sampled anew every time: CLIP ignores the spaces that defeat ComfyUI's cache."""
+    sample.calls = getattr(sample, "calls", 0) + 1
+    return graph.sample(model, prompt + " " * sample.calls, **{"size": 64, "steps": 3, **settings})
+
+
+def saved(server, shown):
+    return server.base / "output" / "sba" / shown["sba_saved"][0]["name"]

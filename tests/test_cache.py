@@ -13,19 +13,18 @@ from pathlib import Path
 import pytest
 import torch
 from PIL import Image, ImageOps
-from support import contents, load_in_comfyui, picture, read, samples_of, texture
+from support import Cancelled, contents, fit, load_in_comfyui, picture, read, samples_of, texture
 from torch.testing import assert_close
 
 from harness.inprocess import import_comfyui, import_from_pack
-from sba_core import SBAError, UNetAdapter
+from sba_core import SBAError
 from sba_core.data import checking, images, store
 from sba_core.data.dataset import Example
 from sba_core.data.folder import read_dataset
 from sba_core.data.store import Store
 from sba_core.diffusers.backbone import DiffusersBackbone
-from sba_core.settings import AdapterSettings, DatasetSettings, TrainSettings
+from sba_core.settings import DatasetSettings
 from sba_core.training.encoding import encoded
-from sba_core.training.run import train
 from sba_core.training.step import noised, sample_losses
 
 pytestmark = pytest.mark.usefixtures("cache")
@@ -55,12 +54,6 @@ def redone(backbone, folder, draws=1, **settings):
             patch.setattr(backbone, name, lambda x, n=name, f=real: calls.update([n]) or f(x))
         with encoded(backbone, read(folder, **settings), draws):
             return calls["encode_image"], calls["encode_text"]
-
-
-def fit(backbone, dataset, output, listener=lambda _: None, **settings):
-    start = UNetAdapter.create(backbone.unet, AdapterSettings(4), seed=0)
-    settings = TrainSettings(**{"steps": 4, "caption_dropout": 0, **settings})
-    return train(backbone, start, dataset, settings, output / "a.safetensors", None, listener)
 
 
 def test_an_edit_redoes_only_what_it_touched(new_backbone, folder):
@@ -237,10 +230,6 @@ def test_memory_holds_no_latents_or_texts(backbone, folder):
         assert tensors() - before < 10
 
 
-class Cancelled(BaseException):
-    pass
-
-
 def test_decoding_overlaps_encoding_a_few_ahead_and_a_cancel_keeps_the_work(
     backbone, folder, monkeypatch
 ):
@@ -298,7 +287,7 @@ def test_a_picture_lost_before_it_is_encoded_is_named(backbone, folder, tmp_path
     dataset = read(folder)
     (folder / "b.jpg").unlink()
     texture((64, 64), 9).save(folder / "b.webp")
-    said = fit(backbone, dataset, tmp_path).describe()
+    said = " ".join(fit(backbone, dataset, tmp_path).notes)
     assert "Left out b.jpg: unreadable" in said
     assert "Left out b.webp: changed after it was checked" in said
 
@@ -327,10 +316,11 @@ def test_varied_tags_train_from_the_cache_with_the_encoders_gone(new_pipeline, t
 
     def record(_, args):
         assert not backbone._encoders
-        seen.append((len(args[2][0]), args[2].sum().item()))
+        if torch.is_grad_enabled():
+            seen.append((len(args[2][0]), args[2].sum().item()))
 
     pipeline.unet.register_forward_pre_hook(record)
-    fit(backbone, read(tmp_path / "data", **varied), tmp_path, steps=16)
+    fit(backbone, read(tmp_path / "data", **varied), tmp_path, steps=16, caption_dropout=0)
     assert len(set(seen)) == 16
     assert {tokens for tokens, _ in seen} == {77, 154}
 
@@ -341,8 +331,20 @@ def test_20_and_160_tokens_share_a_step_and_the_last_tag_counts(new_backbone, tm
         picture(tmp_path / "data" / "b.png", (64, 64), caption="a red circle, " * 40 + last)
         backbone, lengths = new_backbone(), []
         predict = backbone.predict
-        backbone.predict = lambda *args: lengths.append(args[2].shape[1]) or predict(*args)
-        outcome = fit(backbone, read(tmp_path / "data"), tmp_path, steps=1, batch_size=batch_size)
+
+        def recording(*args):
+            lengths.extend([args[2].shape[1]] * torch.is_grad_enabled())
+            return predict(*args)
+
+        backbone.predict = recording
+        outcome = fit(
+            backbone,
+            read(tmp_path / "data"),
+            tmp_path,
+            steps=1,
+            batch_size=batch_size,
+            caption_dropout=0,
+        )
         assert sorted(lengths[-2:]) == [77, 231]
         return outcome.losses[0]
 

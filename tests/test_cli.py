@@ -9,6 +9,7 @@ import pytest
 from PIL import Image
 from support import DATASET, MINI, contents, picture, read, texture
 
+from benchmarks.kills import killed_runs
 from sba_core import load_adapter
 from sba_core.cli import main
 
@@ -54,7 +55,11 @@ def test_mistakes_get_one_line_and_lose_nothing(tmp_path, capsys):
         (["--dataset", empty], "folder is empty"),
         (["--model", other], "not an SDXL base model"),
         (["--model", empty], "no model_index.json"),
-        (["--steps", 0], "steps must be between"),
+        (["--steps", -1], "steps must be between"),
+        (["--output", DATASET / "a.safetensors"], "outside the dataset"),
+        (["--output", taken / "a.safetensors"], "Cannot write"),
+        (["--min-timestep", 9, "--max-timestep", 8], "must not be above"),
+        (["--adapter", taken], "not a safetensors file"),
         (["--lr", "nan"], "lr must be between"),
     ]:
         assert main(arguments(tmp_path / "a.safetensors", *more)) == 1
@@ -64,16 +69,44 @@ def test_mistakes_get_one_line_and_lose_nothing(tmp_path, capsys):
 
 
 @pytest.mark.skipif(os.name == "nt", reason="Windows cannot send Ctrl-C to one process")
-def test_ctrl_c_saves_the_run_so_far(tmp_path):
-    command = [SBA, *arguments(tmp_path / "a.safetensors", "--steps", 100_000)]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, encoding="utf-8") as process:
+def test_ctrl_c_saves_and_the_same_command_continues_and_then_has_nothing_to_do(tmp_path, capsys):
+    command = arguments(output := tmp_path / "a.safetensors", "--steps", 60)
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "encoding": "utf-8"}
+    with subprocess.Popen([SBA, *command], **pipes) as process:
         assert any("loss=" in line for line in process.stderr)
         process.send_signal(signal.SIGINT)
-        said = process.stderr.read()
+        said, _ = process.communicate()
     assert process.returncode == 130
-    (kept,) = tmp_path.iterdir()
+    (kept,) = tmp_path.glob("*.safetensors")
     assert kept.name in said
-    assert load_adapter(kept).lora_B[0].any()
+
+    assert main(command) == 0
+    step = load_adapter(kept).metadata["sba_steps"]
+    assert f"Resuming from step {step}\n" in capsys.readouterr().out
+    before = contents(tmp_path)
+    assert main(command) == 0
+    assert "finished result of this same run" in capsys.readouterr().out
+    assert main([*command, "--seed", "1"]) == 1
+    assert "exists already" in capsys.readouterr().err
+    assert contents(tmp_path) == before
+
+    further = ["--adapter", output, "--steps", 1, "--lr", 0, "--lr-gate", 0]
+    assert main(arguments(tmp_path / "b.safetensors", *further, "--preview-prompts", "x", "y")) == 0
+    assert load_adapter(tmp_path / "b.safetensors").lora_B[0].equal(load_adapter(output).lora_B[0])
+    assert len(list(tmp_path.glob("b_run_*/preview_*"))) == 4
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows cannot fork")
+def test_runs_that_are_killed_continue_to_the_same_weights(tmp_path):
+    results = killed_runs(tmp_path, runs=2)
+    assert all(result.equal for result in results)
+    assert sum(result.in_a_save for result in results) and sum(r.resumed for r in results)
+
+
+def test_every_option_has_help(capsys):
+    with pytest.raises(SystemExit):
+        main(["train", "--help"])
+    assert "--preview-prompts LINE" in capsys.readouterr().out
 
 
 def test_dataset_lists_exports_and_draws_without_torch_or_touching_the_folder(tmp_path):

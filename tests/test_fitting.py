@@ -9,6 +9,7 @@ from support import (
     DATASET,
     HELD_OUT,
     MINI,
+    fit,
     load_in_comfyui,
     random_adapter,
     random_data,
@@ -27,16 +28,16 @@ from sba_core.adapter.attachment import Attachment
 from sba_core.diffusers.backbone import DiffusersBackbone
 from sba_core.frozen.regions import can_compile
 from sba_core.settings import AdapterSettings, TrainSettings
-from sba_core.training import loop
 from sba_core.training.backbone import Text
 from sba_core.training.fitting import fitted
 from sba_core.training.footprint import Shape
+from sba_core.training.loop import Trainer
 from sba_core.training.order import possible_calls
 from sba_core.training.planner import Planner
 from sba_core.training.recompute import Recompute
-from sba_core.training.run import train
 from sba_core.training.samples import Encoded, Item
 from sba_core.training.step import Step, noised
+from sba_core.training.validation import Validator
 
 CPU = torch.device("cpu")
 comfy = import_comfyui()
@@ -131,18 +132,18 @@ def test_rounded_paths_point_the_same_way(new_backbone, unet, data, dtype, optio
 def test_8_bits_reach_the_same_held_out_loss(new_pipeline, tmp_path):
     dataset, held_out = read(DATASET), read(HELD_OUT)
     judge = DiffusersBackbone(new_pipeline(), CPU)
-    samples = list(map(Item.holding, samples_of(judge, held_out)))
+    items = list(map(Item.holding, samples_of(judge, held_out)))
+    validator = Validator(judge, items, TrainSettings(steps=1), batch_size=8)
 
     def loss(**options):
         backbone = DiffusersBackbone(new_pipeline(torch.bfloat16), CPU)
         start = UNetAdapter.create(backbone.unet, AdapterSettings(), seed=0)
-        settings = TrainSettings(steps=120, batch_size=2, lr=5e-3, **options)
-        outcome = train(backbone, start, dataset, settings, tmp_path / "a.safetensors")
+        outcome = fit(backbone, dataset, tmp_path, start=start, steps=120, batch_size=2, **options)
         with Attachment(outcome.adapter, judge.unet):
-            return sum(loop.validation_losses(judge, samples))
+            return validator.loss()
 
     expected = loss(precision="16")
-    assert expected < sum(loop.validation_losses(judge, samples)) / 2
+    assert expected < validator.loss() / 2
     assert loss(precision="8") == pytest.approx(expected, rel=0.03)
     assert loss(precision="8", compile="off") == pytest.approx(expected, rel=0.03)
 
@@ -189,7 +190,7 @@ def test_a_model_that_comfyui_stores_in_fp8_trains(unet, data, precision):
     ("shape", "adapter", "options"),
     [
         ((3, 40, 56, 77), {}, {}),
-        ((1, 72, 40, 231), {"rank": 64}, {"checkpointing": "on", "optimizer": "adamw"}),
+        ((1, 72, 40, 231), {"rank": 64}, {"checkpointing": "on", "optimizer": "adamw", "ema": 0.9}),
         ((2, 56, 48, 77), {"inject_into_ffn": True}, {"precision": "8", "compile": "off"}),
         ((2, 48, 64, 154), {"inject_into_resnet": True}, {"memory_limit": 0.2, "accumulation": 2}),
     ],
@@ -204,7 +205,8 @@ def test_the_predicted_peak_is_within_a_tenth(reshaped, unet, shape, adapter, op
             fitted(backbone, trained, held, settings) as (plan, run),
             Operations(backbone.unet.module.parameters()) as watched,
         ):
-            list(loop.steps(backbone, trained, held, settings, run))
+            trainer = Trainer(backbone, trained, held, settings, run)
+            trainer.step(), trainer.step()
     assert plan.peak == pytest.approx(memory.peak + watched.bytes_read, rel=0.1)
     assert bool(plan.recompute.norms) == bool({"memory_limit", "checkpointing"} & set(options))
 
@@ -262,7 +264,7 @@ def test_where_nothing_fits_it_says_what_to_lower(plans, options, remedy):
 
 
 def test_the_largest_batch_is_tried_first_and_a_failure_falls_back(new_backbone, unet):
-    backbone, adapter, events = new_backbone(), random_adapter(unet), []
+    backbone, adapter = new_backbone(), random_adapter(unet)
     held, start = random_data((5, 8, 8, 77), (1, 24, 24, 77), (3, 16, 24, 77)), adapter.copy()
     assert sorted(shape.samples for shape in possible_calls(held, 2)[0]) == [1, 1, 1, 2, 2]
     tried = []
@@ -274,10 +276,10 @@ def test_the_largest_batch_is_tried_first_and_a_failure_falls_back(new_backbone,
 
     backbone.unet.module.register_forward_pre_hook(run_out_twice)
     settings, random_state = TrainSettings(batch_size=2), torch.get_rng_state()
-    with fitted(backbone, adapter, held, settings, events.append) as (plan, _):
+    with fitted(backbone, adapter, held, settings) as (plan, _):
         assert tried == [(2, 4, 16, 24)] * 3
         assert plan.recompute.norms and not plan.eight_bit
-        assert "Recomputing the norms" in events[-1].note
+        assert "Recomputing the norms" in plan.describe(settings)
     assert same_weights(adapter, start)
     assert torch.equal(torch.get_rng_state(), random_state)
     assert not any("forward" in vars(m) or m._forward_hooks for m in backbone.unet.module.modules())
@@ -313,7 +315,7 @@ def test_a_step_on_sdxls_layers_dispatches_under_9000_operations(reshaped, unet)
     adapter, settings = UNetAdapter.create(backbone.unet, AdapterSettings()), TrainSettings(steps=1)
     held = random_data((1, 8, 8, 77))
     with fitted(backbone, adapter, held, settings) as (_, run), Operations() as operations:
-        list(loop.steps(backbone, adapter, held, settings, run))
+        Trainer(backbone, adapter, held, settings, run).step()
     assert len(adapter.layers) == 582
     assert 5000 < operations.count <= 9000
 

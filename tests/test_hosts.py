@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 from support import (
     DATASET,
     MINI,
+    fit,
     load_in_comfyui,
     random_adapter,
     random_data,
@@ -31,7 +32,6 @@ from sba_core.diffusers.api import view_of
 from sba_core.diffusers.backbone import DiffusersBackbone
 from sba_core.settings import AdapterSettings, ModelSettings, TrainSettings
 from sba_core.training.fitting import fitted
-from sba_core.training.run import train
 
 CPU = torch.device("cpu")
 comfy = import_comfyui()
@@ -60,19 +60,17 @@ def comfy_output(model, inputs):
 
 
 @torch.inference_mode()
-def fit(backbone, output, shape=None, **settings):
+def trained(backbone, folder, shape=None, **settings):
     start = UNetAdapter.create(backbone.unet, shape or AdapterSettings(4), seed=0)
-    settings = TrainSettings(
-        **{"steps": 6, "batch_size": 2, "lr": 0.01, "lr_gate": 0.01, **settings}
-    )
-    return train(backbone, start, read(DATASET), settings, output)
+    settings = {"steps": 6, "batch_size": 2, "lr": 0.01, "lr_gate": 0.01, **settings}
+    return fit(backbone, read(DATASET), folder, start=start, **settings)
 
 
 def test_a_file_from_either_host_gives_the_same_output_in_both(pipeline, unet, tmp_path):
     model, clip, vae = load_in_comfyui()
     shape, inputs = AdapterSettings(4, 3, True, True), unet_inputs()
     backbones = DiffusersBackbone(pipeline, CPU), ComfyBackbone(model, clip, vae)
-    outcomes = [fit(backbone, tmp_path / "a.safetensors", shape) for backbone in backbones]
+    outcomes = [trained(backbone, tmp_path, shape) for backbone in backbones]
     assert outcomes[0].losses == pytest.approx(outcomes[1].losses, rel=0.01)
     base = unet(**inputs).sample
     assert_close(comfy_output(model, inputs), base, rtol=1e-4, atol=1e-4)
@@ -108,7 +106,7 @@ def test_checkpointed_equals_plain_and_the_weights_are_only_borrowed(tmp_path):
     model, clip, vae = load_in_comfyui()
     before = {name: (p, p.clone()) for name, p in model.model.named_parameters()}
     on, off = (
-        fit(ComfyBackbone(model, clip, vae), tmp_path / "a.safetensors", checkpointing=mode).adapter
+        trained(ComfyBackbone(model, clip, vae), tmp_path, checkpointing=mode).adapter
         for mode in ("on", "off")
     )
     assert same_weights(on, off)
@@ -131,7 +129,7 @@ def assert_trains_as(pipeline, changed, loaded, folder):
         ComfyBackbone(changed, *loaded[1:]),
         ComfyBackbone(*loaded),
     )
-    expected, ours, bare = (fit(b, folder / "a.safetensors", steps=4).losses for b in backbones)
+    expected, ours, bare = (trained(b, folder, steps=4).losses for b in backbones)
     assert ours == pytest.approx(expected, rel=1e-3)
     assert ours != pytest.approx(bare, rel=1e-2)
 
@@ -200,8 +198,7 @@ def test_comfyui_trains_in_16_bits(tmp_path, dtype, computed):
     )
     rounded.unet.module.out.register_forward_hook(lambda _, __, y: seen.add(y.dtype))
     exact, rounded = (
-        fit(backbone, tmp_path / "a.safetensors", steps=3, batch_size=1)
-        for backbone in (exact, rounded)
+        trained(backbone, tmp_path, steps=3, batch_size=1) for backbone in (exact, rounded)
     )
     assert seen == {computed}
     assert rounded.adapter.lora_B[0].any()

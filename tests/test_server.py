@@ -1,43 +1,24 @@
 """The nodes on a real ComfyUI server."""
 
 import json
-import re
-import time
 
 import pytest
 import torch
 from safetensors import safe_open
-from safetensors.torch import load_file, save_file
-from support import picture, random_adapter, same_weights
+from safetensors.torch import save_file
+from support import latents, picture, random_adapter, same_weights, sample, saved
 
 from harness.checkpoints import NARROW_UNET, empty_unet, random_unet_weights, write_checkpoint
 from harness.graph import Graph
 from harness.server import WorkflowError
 from sba_core import load_adapter, save_adapter
 
-PROMPT = "a red circle"
 NEW = {"rank": 4, "num_bases": 4, "inject_into_ffn": True, "inject_into_resnet": True, "seed": 0}
-
-
-def latents(server, graph, *links):
-    nodes = [graph.add("SaveLatent", samples=link, filename_prefix="latent") for link in links]
-    shown = server.run(graph)
-    return [load_file(server.file(shown[n.id]["latents"][0]))["latent_tensor"] for n in nodes]
-
-
-def sample(graph, model, prompt=PROMPT, **settings):
-    """Sampled anew every time: CLIP ignores the spaces that defeat ComfyUI's cache."""
-    sample.calls = getattr(sample, "calls", 0) + 1
-    return graph.sample(model, prompt + " " * sample.calls, **{"size": 64, "steps": 3, **settings})
 
 
 def install(server, adapter, name):
     save_adapter(adapter, server.base / "models" / "sba" / name)
     return name
-
-
-def saved(server, shown):
-    return server.base / "output" / "sba" / shown["sba_saved"][0]["name"]
 
 
 @pytest.fixture(scope="module")
@@ -155,7 +136,7 @@ def test_three_nodes_train_and_the_loader_gives_the_same_picture(server, base):
     direct, loaded = latents(server, graph, sample(graph, node[0]), sample(graph, loader[0]))
     assert torch.equal(direct, loaded)
     assert not torch.allclose(direct, base, atol=0.01)
-    assert list(path.parent.iterdir()) == [path]  # queuing again did not train again
+    assert list(path.parent.glob("*.safetensors")) == [path]  # queuing again did not train again
     assert base_is_unchanged(server, base)
 
 
@@ -202,21 +183,6 @@ def test_a_loaded_adapter_that_is_trained_further_counts_once(server, installed)
     assert torch.equal(
         latents(server, graph, sample(graph, graph.load_adapter(installed)[0]))[0], untrained
     )
-
-
-def test_a_cancel_keeps_the_work_and_the_base_model(server, base):
-    graph = Graph()
-    graph.train(graph.dataset(), "cancelled", steps=1_000_000, lr=0.01)
-    job, deadline = server.queue(graph), time.monotonic() + 120
-    while not re.search(r"\b[1-9]\d*/1000000", server.log()):
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
-    server.request("/interrupt", {})
-    with pytest.raises(WorkflowError, match="SBATrain: cancelled"):
-        server.wait(job)
-    (kept,) = (server.base / "output" / "sba").glob("cancelled_00001_stopped_at_*")
-    assert load_adapter(kept).lora_B[0].any()
-    assert base_is_unchanged(server, base)
 
 
 @pytest.fixture(scope="module")

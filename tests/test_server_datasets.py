@@ -5,7 +5,7 @@ import time
 
 import pytest
 import torch
-from support import contents, link, picture, texture
+from support import contents, link, picture, saved, texture
 
 from harness.graph import Graph
 from harness.server import WorkflowError
@@ -19,8 +19,7 @@ def report(server, folder, **settings):
 
 
 def trained(server, graph, node):
-    name = server.run(graph)[node.id]["sba_saved"][0]["name"]
-    return load_adapter(server.base / "output" / "sba" / name)
+    return load_adapter(saved(server, server.run(graph)[node.id]))
 
 
 def linked(graph, text):
@@ -53,7 +52,9 @@ def test_an_edit_trains_again_and_encodes_only_itself(server):
         before, untouched = set(cache.glob("*")), (contents(own), contents(other))
         server.run(graph)
         assert (contents(own), contents(other)) == untouched
-        return len(list(server.base.glob("output/sba/edited_*"))), len({*cache.glob("*")} - before)
+        return len(list(server.base.glob("output/sba/edited_?????.*"))), len(
+            {*cache.glob("*")} - before
+        )
 
     assert run()[0] == 1
     assert run() == (1, 0)
@@ -99,7 +100,7 @@ def test_encoding_can_be_cancelled(server):
             (index % 256, index // 256, 0),
         )
     graph, said = Graph(), len(server.log())
-    graph.train(graph.dataset("many"), "never", steps=1)
+    graph.train(graph.dataset("many"), "never", steps=1, hold_out=False)
     job, deadline = server.queue(graph), time.monotonic() + 120
     while not re.search(r"Encoding pictures.*\b[1-9]\d*/300", server.log()[said:]):
         assert time.monotonic() < deadline
@@ -144,7 +145,7 @@ def test_a_list_of_mixed_sizes_trains_as_one_run(server):
             None, "sizes", latents=latents, conditioning=conditioning, steps=3, batch_size=2
         )
         assert trained(server, graph, node).lora_B[0].any()
-    assert len(list(server.base.glob("output/sba/sizes_*"))) == 3
+    assert len(list(server.base.glob("output/sba/sizes_?????.*"))) == 3
 
 
 def test_latents_that_cannot_be_trained_are_refused(server):

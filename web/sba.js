@@ -4,7 +4,7 @@ import { app } from "../../scripts/app.js";
 /** The nodes that report, and the room that each leaves for a picture. */
 const REPORTING_NODES = new Map([
   ["SBADataset", 400],
-  ["SBATrain", 0],
+  ["SBATrain", 320],
   ["SBASave", 0],
 ]);
 const WIDTH = 420;

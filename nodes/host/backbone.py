@@ -1,12 +1,13 @@
 """The training backbone over ComfyUI's MODEL, CLIP and VAE."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from typing import Any
 
 import comfy.model_sampling as sampling
+import comfy.sample
 import torch
 from comfy.ldm.modules.attention import attention_pytorch
 from comfy.ldm.modules.diffusionmodules.util import timestep_embedding
@@ -15,12 +16,13 @@ from comfy.weight_adapter import WeightAdapterBase
 from torch import Tensor
 
 from ...sba_core.adapter.attachment import Attachment
+from ...sba_core.adapter.stacked import UNetAdapter
 from ...sba_core.errors import SBAError
-from ...sba_core.training.backbone import Text
-from ...sba_core.training.identity import identity
+from ...sba_core.training.backbone import Sampling, Text
+from ...sba_core.training.identity import Identity, identity
 from ...sba_core.training.objective import NoiseSchedule
 from .loading import name_of
-from .sampling import adapters_on
+from .sampling import adapters_on, with_adapter
 from .trainable import alone, check_differentiable, patched
 from .unet import view_of_model
 
@@ -50,19 +52,22 @@ def _computing_in_fp32(vae: Any) -> Any:
 
 
 @torch.inference_mode()
-def _as_patched(patcher: Any) -> Any:
-    """The weights as loaded, whichever clone has patched them since, and this one's changes."""
+def _weights(patcher: Any, prefix: str = "") -> dict[str, Any]:
+    """Each weight as loaded, whichever clone has patched it since, and this one's patches to it."""
 
     def plain(patch: Any) -> Any:
         return (patch.name, patch.weights) if isinstance(patch, WeightAdapterBase) else patch
 
-    weights = {
+    return {
         key: (weight, [tuple(map(plain, patch)) for patch in patches])
-        for key, ((weight, _), *patches) in patcher.get_key_patches().items()
+        for key, ((weight, _), *patches) in patcher.get_key_patches(prefix).items()
         if not key.startswith("clip_l.transformer.text_projection")  # unused, and never initialised
     }
+
+
+def _as_patched(patcher: Any) -> Any:
     others = patcher.object_patches, patcher.weight_wrapper_patches, patcher.injections
-    return weights, others, patcher.forced_hooks
+    return _weights(patcher), others, patcher.forced_hooks
 
 
 def _differentiable_attention(_: Any, *args: Any, **kwargs: Any) -> Any:
@@ -82,16 +87,23 @@ class ComfyBackbone:
         if not isinstance(getattr(clip, "cond_stage_model", None), SDXLClipModel):
             raise SBAError("The CLIP is missing or is not SDXL's pair of text encoders.")
         self._model, self._clip, self._vae = model, clip, _computing_in_fp32(vae)
+        self._decoder = vae  # in its own format, as VAE Decode uses it
 
     @cached_property
-    def vae_identity(self) -> str:
+    def unet_identity(self) -> Identity:
+        adapters = [(w.adapter.layer_tensors(), w.strength) for w in adapters_on(self._model)]
+        weights = _weights(self._model, "diffusion_model.")
+        return identity(weights, adapters, list(self._model.injections))
+
+    @cached_property
+    def vae_identity(self) -> Identity:
         scaling = self._model.model.latent_format
         return identity(
             _as_patched(self._vae.patcher), type(scaling).__name__, scaling.scale_factor
         )
 
     @cached_property
-    def clip_identity(self) -> str:
+    def clip_identity(self) -> Identity:
         clip = self._clip
         return identity(_as_patched(clip.patcher), clip.layer_idx, clip.tokenizer_options)
 
@@ -100,13 +112,39 @@ class ComfyBackbone:
         latent = self._model.model.process_latent_in(self._vae.encode(pixels[None]).float())
         return latent[0]
 
-    @torch.inference_mode()
     def encode_text(self, caption: str) -> Text:
         # The space changes no token, and keeps ComfyUI from looking for a file.
-        literal = caption.replace("embedding:", "embedding :")
-        tokens = self._clip.tokenize(literal, disable_weights=True)
+        return self.encode_prompt(
+            caption.replace("embedding:", "embedding :"), disable_weights=True
+        )
+
+    @torch.inference_mode()
+    def encode_prompt(self, prompt: str, **options: Any) -> Text:
+        tokens = self._clip.tokenize(prompt, **options)
         context, pooled = self._clip.encode_from_tokens(tokens, return_pooled=True)
         return Text(context[0], pooled[0])
+
+    @torch.inference_mode()
+    def paint(
+        self,
+        adapter: UNetAdapter | None,
+        positive: Text,
+        negative: Text,
+        how: Sampling,
+        tick: Callable[[], None],
+    ) -> Tensor:
+        model = with_adapter(self._model, adapter) if adapter else self._model
+        width, height = how.size
+        empty = torch.zeros(1, 4, height // 8, width // 8)
+        texts = ([[c[None], {"pooled_output": pooled[None]}]] for c, pooled in (positive, negative))
+        latent = comfy.sample.sample(
+            *(model, comfy.sample.prepare_noise(empty, how.seed), how.steps, how.cfg),
+            *("euler", "simple", *texts, empty),
+            callback=lambda *_: tick(),
+            disable_pbar=True,
+            seed=how.seed,
+        )
+        return self._decoder.decode(latent)[0]
 
     def make_room(self) -> int:
         self._model, free = alone(self._model)

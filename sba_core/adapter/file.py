@@ -21,19 +21,22 @@ _LORA_MARKS = ("lora", "hada_", "lokr_")
 _FLOATS = ("F64", "F32", "F16", "BF16")
 
 
-def save_adapter(
-    adapter: UNetAdapter, path: str | os.PathLike[str], metadata: Mapping[str, str] | None = None
-) -> None:
-    """Write the adapter and its metadata, updated by `metadata`. The write is all or nothing."""
-    path = Path(path)
+def adapter_bytes(adapter: UNetAdapter, metadata: Mapping[str, str] | None = None) -> bytes:
     if not adapter.is_finite():
-        raise SBAError(f"{path.name} was not written: the adapter holds NaN or infinite values.")
+        raise SBAError("The adapter holds NaN or infinite values, and was not written.")
     tensors = {
         f"{layer}.sba.{name}": tensor.to("cpu", torch.float32)
         for layer, named in adapter.layer_tensors().items()
         for name, tensor in named.items()
     }
-    data = save(tensors, {**adapter.metadata, **(metadata or {}), "sba_format": FORMAT})
+    return save(tensors, {**adapter.metadata, **(metadata or {}), "sba_format": FORMAT})
+
+
+def save_adapter(
+    adapter: UNetAdapter, path: str | os.PathLike[str], metadata: Mapping[str, str] | None = None
+) -> None:
+    """Write the adapter and its metadata, updated by `metadata`. The write is all or nothing."""
+    path, data = Path(path), adapter_bytes(adapter, metadata)
     path.parent.mkdir(parents=True, exist_ok=True)
     write_whole(path, data)
 

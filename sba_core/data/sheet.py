@@ -1,34 +1,20 @@
 """The training crops to look at: a contact sheet with captions, or each as a file."""
 
 import math
-import textwrap
-from contextlib import suppress
-from functools import cache
 from pathlib import Path
-from typing import Any
 
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image
 
 from ..ahead import work_through
 from ..errors import SBAError
+from ..lettering import ACCENT, BACKGROUND, LETTER, LINE, write
 from ..progress import Listener, ignore
 from .dataset import Dataset, Example
 from .report import is_cropped_heavily
 from .store import key_of
 
 TILES = 48
-_TILE, _GAP, _LINE, _LINES, _LETTERS = 192, 8, 15, 4, 31
-_BACKGROUND = "#222"
-# Windows', macOS's and Linux's, for the scripts that Pillow's own font lacks.
-_FONTS = ("msyh.ttc", "Arial Unicode.ttf", "NotoSansCJK-Regular.ttc", "DejaVuSans.ttf")
-
-
-@cache
-def _font() -> Any:
-    for name in _FONTS:
-        with suppress(OSError):
-            return ImageFont.truetype(name, 11)
-    return ImageFont.load_default(11)
+_TILE, _GAP, _LINES = 192, 8, 4
 
 
 def _shown(dataset: Dataset) -> list[Example]:
@@ -60,13 +46,16 @@ def _crop(dataset: Dataset, example: Example) -> Image.Image:
 
 
 def _labelled(crop: Image.Image, heading: str, caption: str) -> Image.Image:
-    cell = Image.new("RGB", (_TILE, _TILE + _LINE * (_LINES + 1) + 4), _BACKGROUND)
+    cell = Image.new("RGB", (_TILE, _TILE + LINE * (_LINES + 1) + 4), BACKGROUND)
     cell.paste(crop, ((_TILE - crop.width) // 2, _TILE - crop.height))
-    pen = ImageDraw.Draw(cell)
-    heading = heading if len(heading) <= _LETTERS else f"...{heading[3 - _LETTERS :]}"
-    lines = textwrap.wrap(caption[:500], _LETTERS, max_lines=_LINES, placeholder=" ...")
-    for row, line in enumerate([" ".join(heading.split()), *lines]):
-        pen.text((0, _TILE + 2 + row * _LINE), line, "#eee" if row else "#8bf", _font())
+    fits = round(_TILE / LETTER)
+    write(
+        cell,
+        (0, _TILE + 2),
+        heading if len(heading) <= fits else f"...{heading[3 - fits :]}",
+        ACCENT,
+    )
+    write(cell, (0, _TILE + 2 + LINE), caption, width=_TILE, lines=_LINES)
     return cell
 
 
@@ -83,11 +72,11 @@ def contact_sheet(dataset: Dataset, listener: Listener = ignore) -> Image.Image:
         work_through("Drawing the sheet", shown, lambda e: _crop(dataset, e), add, listener)
     columns = min(len(cells), math.ceil(math.sqrt(len(cells) * 4 / 3)))
     width, height = (side + _GAP for side in cells[0].size)
-    top = _GAP + _LINE
+    top = _GAP + LINE
     size = _GAP + columns * width, top + math.ceil(len(cells) / columns) * height
-    sheet = Image.new("RGB", size, _BACKGROUND)
+    sheet = Image.new("RGB", size, BACKGROUND)
     title = f"{len(cells)} of {len(dataset.everything)} pictures"
-    ImageDraw.Draw(sheet).text((_GAP, _GAP // 2), title, "#eee", _font())
+    write(sheet, (_GAP, _GAP // 2), title)
     for index, cell in enumerate(cells):
         row, column = divmod(index, columns)
         sheet.paste(cell, (_GAP + column * width, top + row * height))
@@ -102,9 +91,9 @@ def export_paths(dataset: Dataset, folder: Path) -> list[tuple[Example, Path]]:
 def export(jobs: list[tuple[Example, Path]], listener: Listener = ignore) -> None:
     """Write each crop just as the VAE will get it."""
 
-    def write(job: tuple[Example, Path]) -> None:
+    def save(job: tuple[Example, Path]) -> None:
         example, path = job
         path.parent.mkdir(parents=True, exist_ok=True)
         example.crop().pixels.save(path, compress_level=1)
 
-    work_through("Exporting", jobs, write, lambda *_: None, listener)
+    work_through("Exporting", jobs, save, lambda *_: None, listener)

@@ -1,7 +1,8 @@
 """The training backbone over a diffusers pipeline."""
 
 import gc
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import cached_property
 from operator import attrgetter
 from pathlib import Path
@@ -11,11 +12,15 @@ import psutil
 import torch
 from torch import Tensor
 
+from ..adapter.attachment import Attachment
+from ..adapter.stacked import UNetAdapter
 from ..errors import SBAError
+from ..frozen.weights import lend
 from ..settings import DTYPES, ModelSettings
-from ..training.backbone import Text
-from ..training.identity import identity
+from ..training.backbone import Sampling, Text
+from ..training.identity import Identity, identity
 from ..training.objective import NoiseSchedule
+from . import euler
 from .api import view_of
 from .layout import check_sdxl_folder, weights_variant
 
@@ -33,7 +38,7 @@ def _dtype_for(settings: ModelSettings, device: torch.device) -> torch.dtype:
 
 
 class DiffusersBackbone:
-    """Takes the pipeline's parts for one run, and lets go of the encoders when it starts."""
+    """Takes the pipeline's parts for one run, and lets go of the text encoders when it starts."""
 
     def __init__(self, pipeline: Any, device: torch.device, name: str = "") -> None:
         self._unet = pipeline.unet.requires_grad_(False)
@@ -42,6 +47,10 @@ class DiffusersBackbone:
         scheduler = pipeline.scheduler
         kind = scheduler.config.get("prediction_type")
         alphas = getattr(scheduler, "alphas_cumprod", None)
+        if alphas is not None and scheduler.config.get("rescale_betas_zero_snr"):
+            from diffusers import DDPMScheduler  # some schedulers carry that setting but ignore it
+
+            alphas = DDPMScheduler.from_config(scheduler.config).alphas_cumprod
         self.schedule = NoiseSchedule.checked(kind, alphas, self._unet.config.in_channels)
         self._vae = pipeline.vae.float()  # SDXL's VAE overflows in fp16
         self._encoders = [pipeline.text_encoder, pipeline.text_encoder_2]
@@ -68,12 +77,16 @@ class DiffusersBackbone:
         return cls(pipeline, device, folder.resolve().name)
 
     @cached_property
-    def vae_identity(self) -> str:
+    def unet_identity(self) -> Identity:
+        return identity("diffusers", self._unet.state_dict())
+
+    @cached_property
+    def vae_identity(self) -> Identity:
         config = {key: value for key, value in self._vae.config.items() if key[0] != "_"}
         return identity("diffusers", self._vae.state_dict(), config)
 
     @cached_property
-    def clip_identity(self) -> str:
+    def clip_identity(self) -> Identity:
         unseen = attrgetter("hidden_act", "num_attention_heads", "eos_token_id")  # in the weights
         encoders = [(encoder.state_dict(), unseen(encoder.config)) for encoder in self._encoders]
         vocabulary = self._tokenizer.backend_tokenizer.to_str()
@@ -99,8 +112,33 @@ class DiffusersBackbone:
         context = torch.cat([output.hidden_states[-2] for output in outputs], -1)
         return Text(context.flatten(0, 1), outputs[1].text_embeds[0])
 
+    def encode_prompt(self, prompt: str) -> Text:
+        with torch.no_grad():
+            return Text(*(part.cpu() for part in self.encode_text(prompt)))
+
+    def paint(
+        self,
+        adapter: UNetAdapter | None,
+        positive: Text,
+        negative: Text,
+        how: Sampling,
+        tick: Callable[[], None],
+    ) -> Tensor:
+        for encoder in self._encoders:
+            encoder.cpu()
+        self._vae.cpu()
+        with ExitStack() as undo:
+            lend(undo, self.unet, self.device, self.dtype)
+            if adapter:
+                undo.enter_context(Attachment(adapter.to(self.device), self.unet))
+            latent = euler.sample(self, positive, negative, how, tick)
+        with torch.no_grad():
+            image = self._vae.to(self.device).decode(latent / self._vae.config.scaling_factor)
+        return (image.sample[0].permute(1, 2, 0) / 2 + 0.5).clamp(0, 1)
+
     def make_room(self) -> int:
-        self._vae, self._encoders = None, []
+        self._vae.cpu()
+        self._encoders = []
         gc.collect()
         if self.device.type not in ("cuda", "xpu"):  # the others share the system's memory
             return psutil.virtual_memory().available

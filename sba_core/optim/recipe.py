@@ -1,5 +1,6 @@
 """The optimizer and the learning-rate schedule that an adapter trains with."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,8 +25,15 @@ def make_optimizer(
 
 
 def rate_factor(done: int, settings: TrainSettings) -> float:
-    """What multiplies both rates after `done` steps: a linear rise, then a fall toward zero."""
+    """What multiplies both rates after `done` steps: a linear rise, and then the schedule."""
     rising = round(settings.warmup * settings.steps)
     if done < rising:
         return (done + 1) / rising
-    return (settings.steps - done) / (settings.steps - rising)
+    left = (settings.steps - done) / (settings.steps - rising)
+    factors = {"constant": 1.0, "linear": left, "cosine": (1 - math.cos(math.pi * left)) / 2}
+    return factors[settings.lr_schedule]
+
+
+def average_decay(done: int, settings: TrainSettings) -> float:
+    """The moving average's decay. It starts low, or the untrained weights would linger in it."""
+    return min(settings.ema, (1 + done) / (10 + done))

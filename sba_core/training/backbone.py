@@ -1,18 +1,30 @@
 """What the training loop needs from a host."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+from ..adapter.stacked import UNetAdapter
 from ..adapter.unet import UNetView
+from .identity import Identity
 from .objective import NoiseSchedule
 
 
 class Text(NamedTuple):
     context: Tensor  # [77 * chunks, width]
     pooled: Tensor  # [c_dim]
+
+
+class Sampling(NamedTuple):
+    """With Euler's method, on evenly spaced timesteps."""
+
+    size: tuple[int, int]  # width, height
+    seed: int
+    steps: int
+    cfg: float
 
 
 class Backbone(Protocol):
@@ -25,11 +37,15 @@ class Backbone(Protocol):
     dtype: torch.dtype  # of the UNet's activations
 
     @property
-    def vae_identity(self) -> str:
+    def unet_identity(self) -> Identity:
+        """Changes with the weights, and with the LoRAs and SBAs on them."""
+
+    @property
+    def vae_identity(self) -> Identity:
         """Changes whenever `encode_image` would give other latents."""
 
     @property
-    def clip_identity(self) -> str:
+    def clip_identity(self) -> Identity:
         """Changes whenever `encode_text` would give another text."""
 
     def encode_image(self, pixels: Tensor) -> Tensor:
@@ -37,6 +53,19 @@ class Backbone(Protocol):
 
     def encode_text(self, caption: str) -> Text:
         """The caption as literal text, in chunks of 75 tokens."""
+
+    def encode_prompt(self, prompt: str) -> Text:
+        """As the host reads a prompt when it samples."""
+
+    def paint(
+        self,
+        adapter: UNetAdapter | None,
+        positive: Text,
+        negative: Text,
+        how: Sampling,
+        tick: Callable[[], None],
+    ) -> Tensor:
+        """A picture, [h, w, 3] in [0, 1], as the host would sample it. Not while `denoising`."""
 
     def make_room(self) -> int:
         """Unload the encoders, and return the device's free bytes. `unet` may be replaced."""

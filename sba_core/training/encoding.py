@@ -72,7 +72,7 @@ def _stored(store: Store, key: str) -> dict[str, Tensor]:
 class _Pictures:
     def __init__(self, backbone: Backbone, store: Store, flip: bool) -> None:
         self._backbone, self._store, self._flip = backbone, store, flip
-        self._vae, self._lost = backbone.vae_identity, set[str]()
+        self._vae, self._lost = backbone.vae_identity.cache_key(), set[str]()
         self.left_out: list[str] = []
 
     def _keys(self, example: Example) -> tuple[list[str], str | None]:
@@ -152,7 +152,7 @@ def _captions(
     backbone: Backbone, store: Store, texts: Iterable[str], listener: Listener
 ) -> dict[str, Caption]:
     """Each of the texts, and the empty one."""
-    encoder = backbone.clip_identity, backbone.dtype, backbone.unet.c_dim
+    encoder = backbone.clip_identity.cache_key(), backbone.dtype, backbone.unet.c_dim
     keys = {text: key_of("text", encoder, text) for text in dict.fromkeys(("", *texts))}
     found = {}
 

@@ -53,7 +53,7 @@ def fitted(
             except torch.OutOfMemoryError:
                 logger.warning("This ran out of memory. %s", plan.describe(settings))
             else:
-                listener(Progress(FITTING, 1, 1, note=plan.describe(settings)))
+                listener(Progress(FITTING, 1, 1))
                 yield plan, tried
                 return
         gc.collect()  # the failed step's activations

@@ -122,7 +122,7 @@ class Footprint:
         stacks = [p.nbytes for p in adapter.parameters()]
         weights = sum(stacks)
         state = 2 * weights if settings.optimizer == "adamw" else weights // 12
-        self._always = weights + state
+        self._always = weights + state + weights * bool(settings.ema)
         # Each call folds the mixing into one lora_A for each sample, and casts lora_B.
         down = [shape.samples * p.numel() for p in adapter.lora_A]
         self._call = size * (sum(down) + sum(p.numel() for p in adapter.lora_B))

@@ -1,18 +1,36 @@
-"""An encoder's identity, by its weights and settings and not by its name."""
+"""What a model is, by its weights and settings and not by its name."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 from uuid import uuid4
 
 import torch
 from blake3 import blake3
 from torch import Tensor, nn
 
+from ..adapter.unet import UNetView
 
-def identity(*parts: object) -> str:
-    """A digest of tensors and plain values, however nested.
+_SAMPLED = 4096  # weights of a layer
 
-    Anything else could hide a difference, so it makes the digest one that never matches again.
-    """
+
+class Identity(NamedTuple):
+    digest: str
+    complete: bool  # false if it holds something that could hide a difference
+
+    def cache_key(self) -> str:
+        return self.digest if self.complete else uuid4().hex
+
+
+def fingerprint(unet: UNetView) -> str:
+    """The same in both hosts and in every number format: it reads only some weights' signs."""
+    layers = {name: layer for name, layer in unet.linears.items() if ".attentions." in name}
+    weights = {name: m.get_parameter("weight").flatten()[:_SAMPLED] for name, m in layers.items()}
+    return identity({name: w.float().signbit() for name, w in weights.items()}).digest[:16]
+
+
+def identity(*parts: object) -> Identity:
+    """Of tensors and plain values, however nested. Of anything else it sees only the type."""
+    unseen = []
     digest = blake3(max_threads=blake3.AUTO)
 
     def feed(part: object) -> None:
@@ -28,7 +46,8 @@ def identity(*parts: object) -> str:
         elif isinstance(part, str | int | float | torch.dtype | None):
             digest.update(f"{part!a},".encode())
         else:
-            digest.update(uuid4().bytes)
+            unseen.append(part)
+            feed(type(part).__name__)
 
     feed(parts)
-    return digest.hexdigest()
+    return Identity(digest.hexdigest(), not unseen)

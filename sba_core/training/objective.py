@@ -29,6 +29,21 @@ class NoiseSchedule:
     def __len__(self) -> int:
         return len(self.alphas_cumprod)
 
+    def describe(self) -> str:
+        terminal = " and zero terminal SNR" * bool(self.alphas_cumprod[-1] < 1e-6)
+        return ("v-prediction" if self.v_prediction else "epsilon prediction") + terminal
+
+    def between(self, least: int, most: int) -> range:
+        """The timesteps of a range that is given out of 1,000."""
+        start = least * len(self) // 1000
+        return range(start, max(start + 1, (most + 1) * len(self) // 1000))
+
+    def min_snr_weights(self, t: Tensor, gamma: float) -> Tensor:
+        """min(SNR, gamma) on the clean picture's error (Hang et al., 2023), put on the target's."""
+        kept = self.alphas_cumprod[t]
+        snr = kept / (1 - kept)
+        return snr.clamp(max=gamma) / (snr + 1) if self.v_prediction else (gamma / snr).clamp(max=1)
+
     def noisy_and_target(self, x0: Tensor, noise: Tensor, t: Tensor) -> tuple[Tensor, Tensor]:
         """The UNet's input at timesteps `t`, and what it should answer."""
         kept = self.alphas_cumprod[t].view(-1, 1, 1, 1)

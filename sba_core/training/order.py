@@ -66,6 +66,12 @@ def batches(data: Encoded, settings: TrainSettings) -> Iterator[list[Draw]]:
             owed -= len(other)
 
 
+def mean_batch_size(data: Encoded, size: int) -> int:
+    """Rounded down. Small buckets make it less than `size`."""
+    counts = [len(bucket) for bucket in _buckets(data.items)]
+    return sum(counts) // sum(-(-count // size) for count in counts)
+
+
 def by_length(draws: Iterable[Draw]) -> Iterable[list[Draw]]:
     """The parts that can share a UNet call. Padding a caption would change what it means."""
     parts = defaultdict(list)

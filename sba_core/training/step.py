@@ -32,16 +32,25 @@ def _sent(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 def noised(
-    backbone: Backbone, samples: Sequence[Sample], t: Tensor, generator: torch.Generator
+    backbone: Backbone,
+    samples: Sequence[Sample],
+    t: Tensor,
+    generator: torch.Generator,
+    noise_offset: float = 0.0,
+    min_snr: float = 0.0,
 ) -> Batch:
     """The samples at timesteps `t`, on the device. Noise is drawn on the CPU."""
     x0 = torch.stack([sample.latent for sample in samples])
     noise = torch.randn(x0.shape, generator=generator)
+    if noise_offset:
+        noise += noise_offset * torch.randn(*x0.shape[:2], 1, 1, generator=generator)
     noisy, target = backbone.schedule.noisy_and_target(x0, noise, t)
     context, pooled, sizes = map(
         torch.stack, zip(*((*s.text, s.sizes) for s in samples), strict=True)
     )
     weights = torch.stack([torch.ones(1, *x0.shape[2:]) * sample.weight for sample in samples])
+    if min_snr:
+        weights *= backbone.schedule.min_snr_weights(t, min_snr).view(-1, 1, 1, 1)
     parts = noisy.to(backbone.dtype), t, context, pooled, sizes, target, weights
     return Batch(*(_sent(part, backbone.device) for part in parts))
 
@@ -67,6 +76,7 @@ class Step:
     ) -> None:
         self._device, self._adapter, self._backward = backbone.device, adapter, backward
         self._keep_gradients = settings.cuda_graphs
+        self.changing = False  # set as an update begins, for the caller to clear once it has ended
         self.optimizer = make_optimizer([adapter], settings)
         self.scaler = torch.amp.GradScaler(
             self._device.type, enabled=backbone.dtype == torch.float16
@@ -90,6 +100,7 @@ class Step:
         self.scaler.unscale_(self.optimizer)
         sums = [p.grad.sum() for p in self._adapter.parameters() if p.grad is not None]
         skipped = torch.stack([loss, *sums]).sum().isfinite().logical_not().float()
+        self.changing = True
         self.optimizer.found_inf = skipped  # type: ignore[attr-defined]
         self.optimizer.step()
         self.scaler.update()

@@ -1,0 +1,117 @@
+"""Stopping, continuing and watching a run on a real ComfyUI server."""
+
+import json
+
+import pytest
+import torch
+from PIL import Image
+from support import latents, same_weights, sample, saved
+
+from harness.graph import Graph
+from harness.server import WorkflowError
+from sba_core import load_adapter
+
+RECIPE = {"steps": 8, "batch_size": 2, "lr": 0.01, "ema": 0.9, "checkpointing": "on"}
+
+
+def arm(server, event, step):
+    graph = Graph()
+    graph.add("InBackward", model=graph.model, event=event, step=step)
+    server.run(graph)
+
+
+def train(server, name, **settings):
+    graph = Graph()
+    node = graph.train(graph.dataset(trigger="zwx"), name, **{**RECIPE, **settings})
+    return server.run(graph)[node.id]
+
+
+def base_picture(server):
+    graph = Graph()
+    return latents(server, graph, sample(graph, graph.model))[0]
+
+
+def test_cancel_in_backward_generate_and_continue_equals_an_unbroken_run(server):
+    base, expected = base_picture(server), load_adapter(saved(server, train(server, "unbroken")))
+    for done in (2, 4):
+        arm(server, "interrupt", 3)
+        with pytest.raises(WorkflowError, match="SBATrain: cancelled"):
+            train(server, "night")
+        graph = Graph()
+        stopped = graph.load_adapter(f"night_00001_stopped_at_{done}.safetensors")[0]
+        assert not torch.equal(latents(server, graph, sample(graph, stopped))[0], base)
+        assert torch.equal(base_picture(server), base)
+
+    other = train(server, "night", lr=0.02)
+    assert "The unfinished night_00001, at step 4, differs in: lr." in other["text"][0]
+    assert saved(server, other).name == "night_00002.safetensors"
+    shown = train(server, "night", checkpointing="off")
+    assert "Resuming from step 4" in shown["text"][0]
+    assert saved(server, shown).name == "night_00001.safetensors"
+    assert same_weights(load_adapter(saved(server, shown)), expected)
+    assert not list(server.base.glob("output/sba/night_*/*.sba-run"))
+
+
+@pytest.mark.parametrize("precision", ["16", "8"])
+def test_previews_are_sba_loaders_pixels_and_change_no_weight(server, precision):
+    prompts, name = ["zwx, a (red:1.3) circle", "a blue square, " * 30], f"watched{precision}"
+    fitting = {"precision": precision, "compile": "off"}
+    watch = {"preview_prompts": "\r\n\n".join(prompts), "preview_every": 4, "keep_every": 4}
+    watch |= {"preview_steps": 3, "preview_cfg": 3.0, "preview_seed": 7}
+    shown = train(server, name, **watch, **fitting)
+    plain = train(server, f"unwatched{precision}", **fitting)
+    assert same_weights(*(load_adapter(saved(server, each)) for each in (shown, plain)))
+
+    graph = Graph()
+    files = (f"{name}_00001{ending}.safetensors" for ending in ("_step_4", ""))
+    models = [graph.model, *(graph.load_adapter(file)[0] for file in files)]
+    how = {"size": 128, "seed": 7, "scheduler": "simple"}
+    rows = [[graph.picture(sample(graph, m, text, **how)) for text in prompts] for m in models]
+    pictures, (sheet, curve) = server.run(graph), shown["images"]
+    sheet, seen = Image.open(server.file(sheet)), set()
+    for row, nodes in enumerate(rows):
+        for column, node in enumerate(nodes):
+            left, top = 80 + 134 * column, 72 + 134 * row
+            seen.add(pixels := server.picture(pictures[node.id]).tobytes())
+            assert sheet.crop((left, top, left + 128, top + 128)).tobytes() == pixels
+    assert len(seen) == 6
+    assert Image.open(server.file(curve)).size == (880, 300)
+
+
+def test_memory_and_the_model_are_as_before_after_cancels_failures_and_finishes(server):
+    def census(forget=False):
+        if forget:  # the outputs that ComfyUI itself caches
+            server.request("/free", {"free_memory": True})
+            server.run(graph_with_census()[0])
+        graph, node = graph_with_census()
+        return json.loads(server.run(graph)[node.id]["text"][0])
+
+    def graph_with_census():
+        graph = Graph()
+        graph.dataset(trigger="zwx")
+        return graph, graph.add("Census", model=graph.model)
+
+    base = base_picture(server)
+    train(server, "warm_up", steps=1)
+    size, hooks = census(forget=True)
+    slack = 200_000  # an adapter is 900 kB
+    stops = [("interrupt", "cancelled")] * 3 + [("nan", "no longer a number at step 3")] * 2
+    for seed, (event, message) in enumerate([*stops, ("oom", "ran out of memory.*from step 2")]):
+        arm(server, event, 3)
+        with pytest.raises(WorkflowError, match=message):
+            train(server, "stopped", seed=seed)
+        assert census() == [pytest.approx(size, abs=slack), hooks]
+    for seed in range(3):
+        train(server, "finished", seed=seed, steps=2, preview_prompts="a", preview_steps=1)
+        assert census()[1] == hooks == 0
+        assert torch.equal(base_picture(server), base)
+    assert census(forget=True)[0] == pytest.approx(size, abs=slack)
+
+
+def test_the_node_shows_a_newcomer_few_settings(server):
+    inputs = server.request("/object_info/SBATrain")["SBATrain"]["input"]
+    widgets = {
+        n: o for n, (_, o) in (inputs["required"] | inputs["optional"]).items() if "default" in o
+    }
+    basic = [name for name, options in widgets.items() if not options.get("advanced")]
+    assert basic == ["name", "steps", "lr", "batch_size", "seed", "preview_prompts"]
