@@ -9,7 +9,6 @@ import re
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
@@ -41,11 +40,11 @@ def long_run(server: Server, steps: int) -> None:
 def endings(server: Server, checkpoint: str) -> None:
     """The first round loads and caches all that the others need, and so sets the baseline."""
     seeds = count()
-    for label, event, times in [
-        ("Baseline", "", 1),
-        ("Finished", "", 3),
-        ("Cancelled", "interrupt", 3),
-        ("Failed", "nan", 3),
+    for label, event, expected, times in [
+        ("Baseline", "", "finished", 1),
+        ("Finished", "", "finished", 3),
+        ("Cancelled", "interrupt", "cancelled", 3),
+        ("Failed", "nan", "no longer a number", 3),
     ]:
         for _ in range(times):
             if event:
@@ -55,8 +54,13 @@ def endings(server: Server, checkpoint: str) -> None:
             graph = Graph(checkpoint)
             dataset = graph.dataset(resolution=64)
             graph.train(dataset, "ended", steps=3, seed=next(seeds), checkpointing="on")
-            with suppress(WorkflowError):
+            try:
                 server.run(graph)
+                ended = "finished"
+            except WorkflowError as error:
+                ended = str(error)
+            if expected not in ended:
+                raise RuntimeError(f"A run that should have ended with {expected!r}: {ended}")
         graph = Graph(checkpoint)
         node = graph.add("Census", model=graph.model)
         tensors, _ = json.loads(server.run(graph)[node.id]["text"][0])
