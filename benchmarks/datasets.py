@@ -14,14 +14,13 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import psutil
 import torch
 from PIL import Image
 
-from harness.checkpoints import NARROW_UNET, write_checkpoint
+from harness.checkpoints import SDXL_UNET, write_checkpoint
 from harness.graph import MINIATURE, Graph
 from harness.inprocess import import_comfyui, import_from_pack
 from harness.server import Server, WorkflowError, running_server
@@ -69,16 +68,21 @@ def until_ready(server: Server, label: str, graph: Graph) -> None:
         print(f"{label}: {seconds:.2f} s, memory +{(peak - before) / 1e9:.2f} GB", flush=True)
 
 
+def _loading(model: str) -> Graph:
+    return Graph(model, dtype="bf16" if model == _CHECKPOINT else "auto")
+
+
 def ours(model: str, folder: str, resolution: int) -> Graph:
-    graph = Graph(model)
+    graph = _loading(model)
     # keep_tags changes nothing here, except that ComfyUI runs the node again.
     dataset = graph.dataset(folder, resolution=resolution, keep_tags=next(_RUNS))
-    graph.train(dataset, "unused", memory_limit=0.001)  # which ends the run where it would start
+    # That limit ends the run where it would start.
+    graph.train(dataset, "unused", memory_limit=0.001, hold_out=False)
     return graph
 
 
 def comfyuis(model: str, folder: str, size: tuple[int, int]) -> Graph:
-    graph = Graph(model)
+    graph = _loading(model)
     loaded = graph.add("LoadImageTextDataSetFromFolder", folder=folder)
     scaling = {"upscale_method": "lanczos", "width": size[0], "height": size[1], "crop": "center"}
     images = graph.add("ImageScale", image=loaded[0], **scaling)[0]
@@ -103,26 +107,22 @@ def cold(server: Server, model: str, photos: int, resolution: int) -> None:
     server.request("/free", {"free_memory": True})
 
 
-def fill_and_time(base: Path, folder: Path) -> None:
+def fill(base: Path, folder: Path) -> None:
     """Fill the cache with random tensors of SDXL's sizes: a CPU's VAE would need a day."""
     import_comfyui(cpu=not torch.cuda.is_available())
     with torch.inference_mode():
         file = base / "models" / "checkpoints" / _CHECKPOINT
-        parts = import_from_pack("nodes.host.loading").load_sdxl(file, ModelSettings())
+        parts = import_from_pack("nodes.host.loading").load_sdxl(file, ModelSettings("bf16"))
     build = import_from_pack("nodes.host.backbone").ComfyBackbone
-
-    def prepare(backbone: Any) -> None:
-        store = Store(base / "user" / "__sba_cache")
-        with encoded(backbone, read_dataset(folder, DatasetSettings(), store=store)):
-            pass
 
     filler = build(*parts)
     filler.encode_image = lambda pixels: torch.randn(4, pixels.shape[0] // 8, pixels.shape[1] // 8)
     filler.encode_text = lambda _: Text(torch.randn(77, 2048), torch.randn(1280))
-    prepare(filler)
-    started = time.perf_counter()
-    prepare(build(*parts))
-    print(f"{folder.name}, in process, warm: {time.perf_counter() - started:.2f} s", flush=True)
+    store = Store(base / "user" / "__sba_cache")
+    with encoded(filler, read_dataset(folder, DatasetSettings(), store=store)):
+        pass
+    if os.name != "nt":
+        os.sync()  # or writing it all out would be timed too
 
 
 def warm(server: Server, pictures: int) -> None:
@@ -135,7 +135,7 @@ def warm(server: Server, pictures: int) -> None:
             subprocess.run([command, "dataset", folder], env=env, capture_output=True, check=True)
             print(f"{folder.name}, sba dataset, {state}: {time.perf_counter() - started:.2f} s")
     with ProcessPoolExecutor(1) as other:  # a process of its own gives the memory back
-        other.submit(fill_and_time, server.base, folder).result()
+        other.submit(fill, server.base, folder).result()
     for label in ("", *[f"{folder.name}, the nodes, warm"] * 3):  # the first draws the sheet
         until_ready(server, label, ours(_CHECKPOINT, folder.name, 1024))
     shutil.rmtree(folder)
@@ -150,7 +150,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as base, running_server(Path(base)) as server:
         with ProcessPoolExecutor(1) as builder:
             file = server.base / "models" / "checkpoints" / _CHECKPOINT
-            builder.submit(write_checkpoint, file, NARROW_UNET).result()
+            builder.submit(write_checkpoint, file, SDXL_UNET).result()
         if args.photos:
             cold(server, MINIATURE, args.photos, 256)
             cold(server, _CHECKPOINT, max(1, args.photos // 10), 1024)

@@ -21,7 +21,9 @@ from harness.graph import Graph
 from harness.server import Server, running_server
 
 _SAMPLER_STEPS = 2
-_PHASES = re.compile("Encoding pictures|Encoding captions|Fitting into memory|Training:|Previewing")
+_PHASES = re.compile(
+    "Encoding pictures|Encoding captions|Fitting into memory|Training(?=:)|Previewing"
+)
 
 
 def measured(server: Server, first_phase: str, graph: Graph) -> dict[str, Any]:

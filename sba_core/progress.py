@@ -61,7 +61,8 @@ class ConsoleBars:
     def line(self) -> str:
         """The latest bar in words, and the latest note."""
         words = {"bar_format": "{desc}: {n}/{total}, {remaining} left{postfix}"}
-        return f"{tqdm.format_meter(**{**self._bar.format_dict, **words})}\n{self._note}".strip()
+        bar = tqdm.format_meter(**{**self._bar.format_dict, **words}) if self._bar.total else ""
+        return f"{bar}\n{self._note}".strip()
 
     def __enter__(self) -> Listener:
         return self

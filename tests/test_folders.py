@@ -50,6 +50,9 @@ def test_a_whole_kohya_project_keeps_its_regularisation_pictures_and_samples_apa
     assert summary(dataset.examples) == {"img/5_sks dog/a.png": ("sks dog", 5)}
     assert summary(dataset.regularisation) == {"reg/1_dog/b.png": ("dog", 1)}
     assert [file for file, _ in dataset.skipped] == ["model/sample"]
+    dataset = read(tmp_path, picture(tmp_path / "cats" / "d.png").parent)
+    assert [example.name for example in dataset.regularisation] == ["cats/d.png"]
+    assert [file for file, _ in dataset.skipped] == ["model/sample", "reg"]
 
 
 @pytest.mark.parametrize("place", ["dog", "mine/dog"])

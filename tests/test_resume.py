@@ -13,6 +13,7 @@ from support import (
     Cancelled,
     at_step,
     fit,
+    load_in_comfyui,
     new_run,
     random_adapter,
     read,
@@ -22,7 +23,8 @@ from support import (
 )
 from torch.testing import assert_close
 
-from sba_core import SBAError, load_adapter
+from harness.inprocess import import_comfyui, import_from_pack
+from sba_core import Adalite, SBAError, load_adapter
 from sba_core.diffusers.backbone import DiffusersBackbone
 from sba_core.training import run_folder
 from sba_core.training.state import read_header
@@ -158,8 +160,6 @@ def test_a_cancel_in_backward_keeps_the_last_whole_step_and_the_model(run, pipel
 
 
 def test_a_half_made_update_is_never_saved(run, out, tmp_path, monkeypatch):
-    from sba_core import Adalite
-
     update, calls = Adalite._update, []
 
     def run_out_half_way(*args):
@@ -312,10 +312,6 @@ def test_what_can_be_known_is_said_before_any_work(run, out, monkeypatch):
 
 
 def test_in_comfyui_a_changed_lora_is_another_run_and_a_sampling_patch_is_not(folder, out):
-    from support import load_in_comfyui
-
-    from harness.inprocess import import_comfyui, import_from_pack
-
     comfy, build = import_comfyui(), import_from_pack("nodes.host.backbone").ComfyBackbone
     layer = "unet.up_blocks.1.attentions.1.proj_out"
     lora = {

@@ -108,6 +108,17 @@ def test_memory_and_the_model_are_as_before_after_cancels_failures_and_finishes(
     assert census(forget=True)[0] == pytest.approx(size, abs=slack)
 
 
+def test_a_v_prediction_model_with_zero_terminal_snr_trains_at_its_last_timestep(server):
+    graph = Graph()
+    model = graph.add(
+        "ModelSamplingDiscrete", model=graph.model, sampling="v_prediction", zsnr=True
+    )
+    node = graph.train(graph.dataset(), "v", model=model[0], steps=2, min_timestep=999)
+    shown = server.run(graph)[node.id]
+    assert "v-prediction and zero terminal SNR" in shown["text"][0]
+    assert load_adapter(saved(server, shown)).lora_B[0].any()
+
+
 def test_the_node_shows_a_newcomer_few_settings(server):
     inputs = server.request("/object_info/SBATrain")["SBATrain"]["input"]
     widgets = {

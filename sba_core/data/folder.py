@@ -54,6 +54,8 @@ def read_dataset(
         inside = other.is_relative_to(top)
         prefix = f"{other.relative_to(top).as_posix() if inside else other.name}/"
         files = _without(files, prefix)[0] if inside else files
+        if others and not other.is_relative_to(top / "reg"):
+            skipped.append(Skipped("reg", "another regularisation folder was chosen"))
         others, more = list_folder(regularisation, roots, prefix)
         skipped += more
 

@@ -22,6 +22,7 @@ from .step import Backward, Batch, Step, noised
 
 Tensors = Mapping[str, Tensor]
 
+NAN_REMEDY = "Lower the learning rate, or load the model in bf16 instead of fp16."
 _CENTRING_CAPTIONS = 256
 
 
@@ -104,7 +105,7 @@ class Trainer:
             if failed:
                 raise SBAError(
                     f"The loss or its gradient is no longer a number at step {done + 1}. "
-                    "Lower the learning rate, or load the model in bf16 instead of fp16."
+                    f"{NAN_REMEDY}"
                 )
             if not skipped:
                 return float(loss)

@@ -45,7 +45,7 @@ class RunFolder:
     """Finds this run's latest state by what it holds, whatever it has been renamed to."""
 
     def __init__(self, output: Path, name: str, recipe: Recipe) -> None:
-        self._name, self._recipe, self.notes = name, recipe, list[str]()
+        self.name, self._recipe, self.notes = name, recipe, list[str]()
         self.key = key_of(name, sorted(recipe.items()))
         self.output, self.path = output, output.with_name(f"{output.stem}_run_{self.key[:8]}")
         self._own: list[_Saved] = []  # oldest first
@@ -72,21 +72,21 @@ class RunFolder:
         return self._own[-1].header.step if self._own else 0
 
     @contextmanager
-    def opened(self, bytes_needed: int) -> Iterator[dict[str, Tensor]]:
-        """Hold the folder against other processes. Gives the state to go on from, or nothing."""
+    def opened(self, bytes_needed: int) -> Iterator[None]:
+        """Hold the folder against other processes. Nothing is written outside this `with`."""
         lock = FileLock(self.path / _LOCK, timeout=0)
         with _writing(self.output.parent):
             self.path.mkdir(parents=True, exist_ok=True)
             try:
                 lock.acquire()
             except Timeout:
-                raise SBAError(f"{self._name} is being trained by another program now.") from None
+                raise SBAError(f"{self.name} is being trained by another program now.") from None
         try:
             with _writing(self.output.parent):
                 for left_by_a_kill in self.path.glob(f".*{PARTIAL}"):
                     left_by_a_kill.unlink()
                 self._check_room(bytes_needed - sum(s.path.stat().st_size for s in self._own))
-            yield self._latest()
+            yield
         finally:
             lock.release()
             with suppress(OSError):
@@ -95,7 +95,8 @@ class RunFolder:
 
     def _check_room(self, needed: int) -> None:
         # Tried, since Windows' permissions cannot be asked. Not with tempfile, which retries there.
-        write_whole(probe := self.output.with_name(f".{self.key}{PARTIAL}"), durable=False)
+        probe = self.output.with_name(f".{self.key}{PARTIAL}")
+        write_whole(probe, durable=False, scratch=self.path)
         probe.unlink()
         if (free := shutil.disk_usage(self.path).free) < needed:
             raise SBAError(
@@ -103,7 +104,8 @@ class RunFolder:
                 f"{free / 1e9:.2g} GB is free. Make room on that disk."
             )
 
-    def _latest(self) -> dict[str, Tensor]:
+    def latest_state(self) -> dict[str, Tensor]:
+        """The newest that is whole, or nothing."""
         while self._own:
             try:
                 return read_state(self._own[-1].path)
@@ -130,7 +132,7 @@ class RunFolder:
 
     def save_state(self, step: int, tensors: Mapping[str, Tensor]) -> None:
         """The state before it stays too, in case this one is found damaged."""
-        header = Header(self._name, self.output.stem, step, self._recipe)
+        header = Header(self.name, self.output.stem, step, self._recipe)
         path = self.path / f"step_{step}{SUFFIX}"
         with _writing(self.path):
             while len(self._own) > 1:  # first, as the disk may be nearly full
