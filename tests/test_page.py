@@ -20,6 +20,8 @@ BUILD = """() => {
     set(dataset, "trigger", "<b>zwx</b>");
     set(train, "name", "from_page");
     set(train, "steps", 3);
+    set(train, "preview_prompts", "a red circle");
+    set(train, "preview_steps", 1);
     for (const slot of [0, 1, 2]) load.connect(slot, train, slot);
     dataset.connect(0, train, 3);
 }"""
@@ -60,6 +62,7 @@ def test_training_from_the_page(page, server, tmp_path):
             .includes("from_page_00001.safetensors")"""
     )
     assert reports.last.input_value().startswith("Saved from_page_00001.safetensors")
+    page.wait_for_function('window.app.graph.findNodesByType("SBATrain")[0].imgs?.length === 2')
     page.screenshot(path=tmp_path / "page.png")
 
     # Neither a run nor saving and reopening moves a value: the seed stays, and so does the rate.

@@ -94,7 +94,19 @@ def test_2_and_2_and_2_steps_equal_6_even_from_a_renamed_state(run, stop, out, t
     resumed = run(into=out.rename(tmp_path / "moved"), **settings)
     assert "Resuming from step 4" in resumed.notes
     assert_same(resumed, run(**settings))
-    assert not states(tmp_path / "moved")
+    assert len(states(tmp_path / "moved")) == 2  # the user's own, now
+
+
+def test_a_users_backup_of_states_is_never_deleted(run, stop, out, monkeypatch):
+    monkeypatch.setattr(run_folder, "KEPT_RUNS", 1)
+    for seed in (2, 1, 0):
+        stop(2, seed=seed)
+        (backup := out / f"backup {seed}").mkdir()
+        for path in out.glob("a_run_*/*.sba-run"):
+            shutil.copy(path, backup / f"{path.parent.name}.sba-run")
+    before = sorted(out.glob("backup*/*"))
+    assert "Resuming from step 2" in run(save_every=1).notes
+    assert sorted(out.glob("backup*/*")) == before
 
 
 def test_fp16_resumes_with_its_loss_scale_and_its_skipped_batch(run, stop, new_pipeline, tmp_path):

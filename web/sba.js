@@ -25,6 +25,7 @@ function addReport(node) {
   const onExecuted = node.onExecuted;
   node.onExecuted = function (output) {
     onExecuted?.call(this, output);
+    delete app.nodePreviewImages[node.id]; // or the last live picture would hide the final ones
     box.value = output.text?.join("\n") ?? "";
   };
 }

@@ -30,6 +30,15 @@ class _Saved(NamedTuple):
     path: Path
     header: Header
 
+    @property
+    def is_managed(self) -> bool:
+        """False for a state that the user has put elsewhere. It is read, but never deleted."""
+        return bool(re.search(r"_run_[0-9a-f]{8}$", self.path.parent.name))
+
+    def delete(self) -> None:
+        if self.is_managed:
+            self.path.unlink(missing_ok=True)
+
 
 @contextmanager
 def _writing(folder: Path) -> Iterator[None]:
@@ -47,7 +56,6 @@ class RunFolder:
     def __init__(self, output: Path, name: str, recipe: Recipe) -> None:
         self.name, self._recipe, self.notes = name, recipe, list[str]()
         self.key = key_of(name, sorted(recipe.items()))
-        self.output, self.path = output, output.with_name(f"{output.stem}_run_{self.key[:8]}")
         self._own: list[_Saved] = []  # oldest first
         self._others: dict[Path, list[_Saved]] = defaultdict(list)  # of its name, by folder
         for path in output.parent.glob(f"*/*{SUFFIX}"):
@@ -60,12 +68,13 @@ class RunFolder:
             if saved.header.name == name:
                 same = not differences(recipe, saved.header.recipe)
                 (self._own if same else self._others[path.parent]).append(saved)
-        self._own.sort(key=lambda saved: saved.header.step)
-        if self._own:
-            path, header = self._own[-1]
-            self.path = path.parent
-            if re.fullmatch(rf"{re.escape(name)}_[0-9]+", header.stem):
-                self.output = output.with_stem(header.stem)  # the number that it began under
+        self._own.sort(key=lambda saved: (saved.header.step, saved.is_managed))
+        latest = self._own[-1] if self._own else None
+        if latest and re.fullmatch(rf"{re.escape(name)}_[0-9]+", latest.header.stem):
+            output = output.with_stem(latest.header.stem)  # the number that it began under
+        self.output, self.path = output, output.with_name(f"{output.stem}_run_{self.key[:8]}")
+        if latest and latest.is_managed:
+            self.path = latest.path.parent
 
     @property
     def saved_step(self) -> int:
@@ -73,7 +82,7 @@ class RunFolder:
 
     @contextmanager
     def opened(self, bytes_needed: int) -> Iterator[None]:
-        """Hold the folder against other processes. Nothing is written outside this `with`."""
+        """Hold the folder against other processes."""
         lock = FileLock(self.path / _LOCK, timeout=0)
         with _writing(self.output.parent):
             self.path.mkdir(parents=True, exist_ok=True)
@@ -110,8 +119,7 @@ class RunFolder:
             try:
                 return read_state(self._own[-1].path)
             except SBAError as error:
-                self.notes.append(f"The saved run {self.path.name}/{error}.")
-                self._own.pop()
+                self.notes.append(f"The saved run {self._own.pop().path.parent.name}/{error}.")
         if newest := self._other_runs()[-1:]:
             header = max((saved.header for saved in newest[0]), key=lambda header: header.step)
             self.notes.append(
@@ -136,7 +144,7 @@ class RunFolder:
         path = self.path / f"step_{step}{SUFFIX}"
         with _writing(self.path):
             while len(self._own) > 1:  # first, as the disk may be nearly full
-                self._own.pop(0).path.unlink(missing_ok=True)
+                self._own.pop(0).delete()
             write_whole(path, state_bytes(header, tensors))
             self._own = [
                 *(saved for saved in self._own if saved.path != path),
@@ -144,12 +152,14 @@ class RunFolder:
             ]
             for run in self._other_runs()[:-KEPT_RUNS]:
                 for saved in run:
-                    saved.path.unlink(missing_ok=True)
+                    saved.delete()
 
     def drop_states(self) -> None:
-        for path in {*self.path.glob(f"*{SUFFIX}"), *(saved.path for saved in self._own)}:
-            with suppress(OSError):  # the adapter is saved, and that is what counts
-                path.unlink()
+        with suppress(OSError):  # the adapter is saved, and that is what counts
+            for saved in self._own:
+                saved.delete()
+            for damaged in self.path.glob(f"*{SUFFIX}"):
+                damaged.unlink()
         self._own = []
 
     def keep(self, adapter: UNetAdapter, ending: str, metadata: Mapping[str, str]) -> Path:
