@@ -120,6 +120,8 @@ def _check_outside(paths: Iterable[Path], folders: Iterable[Path]) -> None:
 
 def _run_behind(path: Path) -> str:
     """The key of the run that wrote an adapter; empty for any other file."""
+    if not path.exists():  # the usual case, in which a mistake is told without waiting for torch
+        return ""
     from .adapter.file import load_adapter
 
     try:
@@ -158,7 +160,8 @@ def _train(args: argparse.Namespace) -> None:
     own = [folder for folder in (args.dataset, args.regularisation, args.validation) if folder]
     _check_outside([output], own)  # its previews would join the dataset
     taken = SBAError(f"{output} exists already. Choose another name, or delete it.")
-    if output.exists() and not _run_behind(output):
+    finished = _run_behind(output)
+    if output.exists() and not finished:
         raise taken
 
     from .data.folder import read_dataset
@@ -181,7 +184,7 @@ def _train(args: argparse.Namespace) -> None:
         run = Run(backbone, adapter, dataset, settings, output, validation, watch)
         if not output.exists():
             print(run.train(listener).summary)
-        elif _run_behind(output) == run.folder.key:
+        elif finished == run.folder.key:
             run.folder.drop_states()
             print(f"{output.name} is the finished result of this same run.")
         else:

@@ -52,9 +52,8 @@ def check(
     A file whose stamp is known is not opened, and one whose bytes are known is not decoded.
     """
     key, started = key_of("facts", str(folder.resolve())), time.time_ns()
-    remembered = json.loads(store.get(key) or "[]")
-    by_stamp = {tuple(stamp): Facts(*facts) for stamp, facts in remembered}
-    by_digest = {Facts(*facts).digest: Facts(*facts) for _, facts in remembered}
+    remembered = [(tuple(s), Facts(*facts)) for s, facts in json.loads(store.get(key) or "[]")]
+    by_stamp, by_digest = dict(remembered), {facts.digest: facts for _, facts in remembered}
     # A file written just now could change again without its stamp changing.
     stamps = {
         file.name: (*stamp, file.name) if stamp and _settled(stamp, started) else ()

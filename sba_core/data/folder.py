@@ -63,10 +63,8 @@ def read_dataset(
     with store.in_use():
         examples = reader.read(top, files, [top.name], captions.tidy(settings.trigger))
         regularising = reader.read(regularisation or top / "reg", others, [], "")
-    remarks = {remark: names for remark, names in reader.remarks.items() if names}
-    dataset = Dataset(
-        examples, regularising, tuple(dict.fromkeys(skipped)), remarks, settings, store
-    )
+    named = tuple(dict.fromkeys(skipped))
+    dataset = Dataset(examples, regularising, named, reader.remarks, settings, store)
     if not examples:
         raise NothingToTrainError(_nothing_in(top, files, skipped), dataset)
     if regularisation and not regularising:

@@ -15,18 +15,18 @@ from ..files import PARTIAL, write_whole
 
 DEFAULT_GB = 20
 CLOCK_TICK = 2_000_000_000  # nanoseconds; FAT's is the coarsest
-_VERSION = 1  # raise it when the same inputs would give another entry
+_VERSION = 1  # raise it when the same inputs would give another entry, and all are redone
 _ENTRY, _LEASE = ".sba-entry", ".sba-lease"
 _CHECKSUM = 32
 
 
 def key_of(*parts: object) -> str:
-    """For strings, numbers, and tuples of them."""
-    return blake3(ascii((_VERSION, parts)).encode()).hexdigest(20)
+    """For strings, numbers, and tuples of them. Run states hold these, so it must not change."""
+    return blake3(ascii(parts).encode()).hexdigest(20)
 
 
 def _checksum(key: str, data: bytes) -> bytes:
-    return blake3(key.encode()).update(data).digest(_CHECKSUM)
+    return blake3(f"{_VERSION} {key}".encode()).update(data).digest(_CHECKSUM)
 
 
 class Store:

@@ -54,6 +54,7 @@ class DiffusersBackbone:
         self.schedule = NoiseSchedule.checked(kind, alphas, self._unet.config.in_channels)
         self._vae = pipeline.vae.float()  # SDXL's VAE overflows in fp16
         self._encoders = [pipeline.text_encoder, pipeline.text_encoder_2]
+        self._loaded: list[Any] = [self._vae, *self._encoders]  # those that may be on the device
         self._tokenizer = pipeline.tokenizer
         self._pads = [pipeline.tokenizer.pad_token_id, pipeline.tokenizer_2.pad_token_id]
 
@@ -92,15 +93,23 @@ class DiffusersBackbone:
         vocabulary = self._tokenizer.backend_tokenizer.to_str()
         return identity("diffusers", encoders, vocabulary, self._pads)
 
+    def _load_only(self, *parts: Any) -> None:
+        """Put these on the device, and the other encoders off it. A move visits every weight."""
+        if self._loaded != list(parts):
+            for part in self._loaded:
+                part.cpu()
+            self._loaded = list(parts)
+            for part in parts:
+                part.to(self.device)
+
     def encode_image(self, pixels: Tensor) -> Tensor:
-        for encoder in self._encoders:
-            encoder.cpu()
+        self._load_only(self._vae)
         image = pixels.to(self.device).permute(2, 0, 1)[None] * 2 - 1
-        latent = self._vae.to(self.device).encode(image).latent_dist.mode()[0]
+        latent = self._vae.encode(image).latent_dist.mode()[0]
         return latent * float(self._vae.config.scaling_factor)
 
     def encode_text(self, caption: str) -> Text:
-        self._vae.cpu()
+        self._load_only(*self._encoders)
         # One tokenizer for both encoders, as in ComfyUI: the second would read "!" as padding.
         first, *words, last = self._tokenizer(caption, verbose=False).input_ids
         chunks = [words[at : at + _CHUNK] for at in range(0, len(words) or 1, _CHUNK)]
@@ -108,7 +117,7 @@ class DiffusersBackbone:
         for encoder, pad in zip(self._encoders, self._pads, strict=True):
             ids = [[first, *chunk, last] + [pad] * (_CHUNK - len(chunk)) for chunk in chunks]
             tokens = torch.tensor(ids, device=self.device)
-            outputs.append(encoder.to(self.device)(tokens, output_hidden_states=True))
+            outputs.append(encoder(tokens, output_hidden_states=True))
         context = torch.cat([output.hidden_states[-2] for output in outputs], -1)
         return Text(context.flatten(0, 1), outputs[1].text_embeds[0])
 
@@ -124,21 +133,20 @@ class DiffusersBackbone:
         how: Sampling,
         tick: Callable[[], None],
     ) -> Tensor:
-        for encoder in self._encoders:
-            encoder.cpu()
-        self._vae.cpu()
+        self._load_only()
         with ExitStack() as undo:
             lend(undo, self.unet, self.device, self.dtype)
             if adapter:
                 undo.enter_context(Attachment(adapter.to(self.device), self.unet))
             latent = euler.sample(self, positive, negative, how, tick)
+        self._load_only(self._vae)
         with torch.no_grad():
-            image = self._vae.to(self.device).decode(latent / self._vae.config.scaling_factor)
+            image = self._vae.decode(latent / self._vae.config.scaling_factor)
         return (image.sample[0].permute(1, 2, 0) / 2 + 0.5).clamp(0, 1)
 
     def make_room(self) -> int:
         self._vae.cpu()
-        self._encoders = []
+        self._encoders, self._loaded = [], []
         gc.collect()
         if self.device.type not in ("cuda", "xpu"):  # the others share the system's memory
             return psutil.virtual_memory().available
