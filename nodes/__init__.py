@@ -1,16 +1,18 @@
-"""The nodes. `host` holds the rest of the code that knows ComfyUI."""
+"""The nodes. `host` and `page` hold the rest of the code that knows ComfyUI."""
 
 from comfy_api.latest import ComfyExtension, io
 
 from .adapters import SBAApply, SBAInject, SBALoader, SBASave
 from .dataset import SBADataset
 from .host.folders import register_adapter_folders
+from .page.routes import register_routes
 from .training import SBALoadSDXL, SBATrain
 
 
 class SBAExtension(ComfyExtension):
     async def on_load(self) -> None:
         register_adapter_folders()
+        register_routes()
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
         return [SBALoadSDXL, SBADataset, SBATrain, SBALoader, SBAInject, SBAApply, SBASave]

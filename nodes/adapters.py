@@ -1,17 +1,27 @@
 """The nodes that make, load, apply and save an adapter."""
 
+import asyncio
+from pathlib import Path
 from typing import Any
 
 from comfy_api.latest import io
 
 from ..sba_core.adapter.file import load_adapter, save_adapter
 from ..sba_core.adapter.stacked import UNetAdapter
+from ..sba_core.data.listing import stamp_of
+from ..sba_core.data.store import key_of
+from ..sba_core.errors import SBAError
 from ..sba_core.settings import AdapterSettings, TrainSettings
+from ..sba_core.sharing.identity import recorded
 from . import inputs
 from .host import folders
 from .host.sampling import with_adapter
 from .host.unet import view_of_model
 from .host.workflow import workflow_metadata
+
+
+def _adapter_path(name: str, hashes: str) -> Path:
+    return folders.library().find(name, recorded(hashes, name))
 
 
 class SBALoader(io.ComfyNode):
@@ -27,6 +37,13 @@ class SBALoader(io.ComfyNode):
                 inputs.model(),
                 io.Combo.Input("adapter_name", names, tooltip="From models/sba or output/sba."),
                 inputs.strength(),
+                io.String.Input(
+                    "hashes",
+                    optional=True,
+                    socketless=True,
+                    tooltip="Kept by the page: the SHA-256 of the file that each name stood for.",
+                    extra_dict={"hidden": True},
+                ),
             ],
             outputs=[
                 io.Model.Output(display_name="model"),
@@ -36,20 +53,25 @@ class SBALoader(io.ComfyNode):
         )
 
     @classmethod
-    def validate_inputs(cls, adapter_name: str | None) -> bool | str:
-        """Replaces the list's own check, which refuses a name saved on another system."""
-        if adapter_name is None or folders.find_adapter(adapter_name):  # None: it is linked
-            return True
-        return folders.missing_adapter(adapter_name)
+    async def validate_inputs(cls, adapter_name: str | None, hashes: str | None = "") -> bool | str:
+        """Replaces the list's own check, which knows only this system's names for the files."""
+        try:
+            if adapter_name is not None and hashes is not None:  # None: it is linked
+                await asyncio.to_thread(_adapter_path, str(adapter_name), hashes)
+        except SBAError as error:
+            return str(error)
+        return True
 
     @classmethod
-    def fingerprint_inputs(cls, adapter_name: str | None = None, **_: Any) -> Any:
-        path = adapter_name and folders.find_adapter(adapter_name)
-        return [path.stat().st_size, path.stat().st_mtime_ns] if path else None
+    def fingerprint_inputs(cls, adapter_name: str | None, hashes: str | None = "", **_: Any) -> Any:
+        library = folders.library()
+        if adapter_name is None or hashes is None:
+            return key_of([(str(path), stamp_of(path)) for path in library.files()])
+        return library.sha256(_adapter_path(adapter_name, hashes))
 
     @classmethod
-    def execute(cls, model: Any, adapter_name: str, strength: float) -> Any:
-        adapter = load_adapter(folders.adapter_path(adapter_name))
+    def execute(cls, model: Any, adapter_name: str, strength: float, hashes: str = "") -> Any:
+        adapter = load_adapter(_adapter_path(adapter_name, hashes))
         trigger = adapter.metadata.get("sba_trigger", "")
         return io.NodeOutput(with_adapter(model, adapter, strength), adapter, trigger)
 

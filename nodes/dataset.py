@@ -12,7 +12,7 @@ from ..sba_core.data.sheet import contact_sheet
 from ..sba_core.errors import SBAError
 from ..sba_core.settings import REGULARISATION_HELP, DatasetSettings
 from . import inputs
-from .host import datasets
+from .host import datasets, folders
 from .host.progress import NodeProgress
 
 _NONE = "(none)"
@@ -70,7 +70,7 @@ class SBADataset(io.ComfyNode):
         path, other = datasets.find(folder), next(iter(_found(regularisation)), None)
         with NodeProgress() as progress:
             dataset = read_dataset(
-                path, DatasetSettings(**values), progress, other, datasets.roots(), datasets.store()
+                path, DatasetSettings(**values), progress, other, datasets.roots(), folders.store()
             )
             sheet = inputs.image(contact_sheet(dataset, progress))
         text = describe(dataset)

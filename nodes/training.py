@@ -13,9 +13,9 @@ from .host import folders
 from .host.backbone import ComfyBackbone
 from .host.latents import samples_of
 from .host.loading import load_sdxl
-from .host.progress import NodeProgress
 from .host.sampling import with_adapter, without_adapter
 from .host.workflow import workflow_metadata
+from .page.live import LiveRun
 
 
 class SBALoadSDXL(io.ComfyNode):
@@ -90,10 +90,10 @@ class SBATrain(io.ComfyNode):
         path, workflow = folders.new_adapter_path(given["name"]), workflow_metadata(cls.hidden)
         name, validation = path.stem.rpartition("_")[0], given.get("validation")
         run = Run(backbone, start, dataset, settings, path, validation, watch, name, workflow)
-        with NodeProgress(text_on=cls.hidden.unique_id) as progress:
-            outcome = run.train(progress)
+        with (live := LiveRun(cls.hidden)):
+            outcome = run.train(live)
         images = inputs.image(outcome.previews), inputs.image(outcome.curve)
         text = "\n".join([outcome.summary, *outcome.notes])
-        shown = inputs.saved_report(outcome.path, text, *images)
+        shown = inputs.saved_report(outcome.path, text, *images) | {"sba_run": [live.finish(text)]}
         trained = with_adapter(model, outcome.adapter)
         return io.NodeOutput(trained, outcome.adapter, *images, ui=shown)

@@ -1,13 +1,19 @@
 """How long jobs report. A listener cancels a job by raising."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
 TRAINING = "Training"
+
+
+class Painted(NamedTuple):
+    step: int
+    files: Mapping[str, Path]  # by prompt
 
 
 @dataclass(frozen=True)
@@ -17,7 +23,9 @@ class Progress:
     total: int = 0
     loss: float | None = None
     note: str = ""  # something that the user should keep seeing
-    picture: Any = None  # a PIL image of the run so far
+    losses: Sequence[float] = ()  # while training: every step's so far, from before a stop too
+    validation: Mapping[int, float] | None = None  # by step
+    previews: Painted | None = None  # the latest
 
 
 Listener = Callable[[Progress], None]
@@ -36,12 +44,11 @@ class ConsoleBars:
     """A listener that draws one bar for each phase. Use it in a `with` block."""
 
     def __init__(self) -> None:
-        self.phase, self._note = "", ""
+        self.phase = ""
         self._bar: Any = tqdm(disable=True)
 
     def __call__(self, progress: Progress) -> None:
         if progress.note:
-            self._note = progress.note
             tqdm.write(progress.note, file=sys.stdout)
             sys.stdout.flush()
         if not progress.phase:
@@ -56,13 +63,6 @@ class ConsoleBars:
         if progress.done == progress.total:
             self._bar.close()
             self.phase = ""
-
-    @property
-    def line(self) -> str:
-        """The latest bar in words, and the latest note."""
-        words = {"bar_format": "{desc}: {n}/{total}, {remaining} left{postfix}"}
-        bar = tqdm.format_meter(**{**self._bar.format_dict, **words}) if self._bar.total else ""
-        return f"{bar}\n{self._note}".strip()
 
     def __enter__(self) -> Listener:
         return self

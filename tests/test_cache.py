@@ -18,7 +18,7 @@ from torch.testing import assert_close
 
 from harness.inprocess import import_comfyui, import_from_pack
 from sba_core import SBAError
-from sba_core.data import checking, images, store
+from sba_core.data import checking, images, listing, store
 from sba_core.data.dataset import Example
 from sba_core.data.folder import read_dataset
 from sba_core.data.store import Store
@@ -77,7 +77,7 @@ def test_an_edit_redoes_only_what_it_touched(new_backbone, folder):
 
 
 def test_pixels_replaced_under_the_same_size_and_time_are_noticed(backbone, folder, monkeypatch):
-    monkeypatch.setattr(checking, "CLOCK_TICK", 0)  # as if the files were old
+    monkeypatch.setattr(listing, "CLOCK_TICK", 0)  # as if the files were old
     redone(backbone, folder)
     before = (path := folder / "a.1.bmp").stat()
     texture((64, 64), 9).save(new := folder / "new.bmp")
@@ -89,7 +89,7 @@ def test_pixels_replaced_under_the_same_size_and_time_are_noticed(backbone, fold
 def test_a_warm_cache_decodes_no_picture_and_opens_none_that_is_old(backbone, folder, monkeypatch):
     expected = samples_of(backbone, read(folder))
     monkeypatch.setattr(images, "decode", None)
-    monkeypatch.setattr(checking, "CLOCK_TICK", 0)
+    monkeypatch.setattr(listing, "CLOCK_TICK", 0)
     read(folder)  # too new to trust their stamps before, so hashed once more
     monkeypatch.setattr(checking, "content_digest", None)
     for a, b in zip(samples_of(backbone, read(folder)), expected, strict=True):

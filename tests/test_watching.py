@@ -31,6 +31,7 @@ from sba_core import SBAError, apply_adapter, load_adapter
 from sba_core.diffusers.backbone import DiffusersBackbone
 from sba_core.settings import ModelSettings, TrainSettings, WatchSettings
 from sba_core.training.backbone import Sampling
+from sba_core.training.curve import binned, smoothed
 from sba_core.training.identity import fingerprint
 from sba_core.training.recipe import with_steps
 from sba_core.training.samples import Item
@@ -233,3 +234,11 @@ def test_a_models_fingerprint_ignores_its_format_and_sees_a_fine_tune(new_pipeli
         return fingerprint(DiffusersBackbone(pipeline, CPU).unet)
 
     assert of(torch.float32) == of(torch.bfloat16) == of(torch.float16) != of(torch.float32, 0.001)
+
+
+def test_a_curve_of_any_length_is_thinned_to_its_means():
+    assert binned([], 4) == smoothed({}) == {}
+    assert binned([1.0, 3.0, 5.0, 7.0, 9.0], 3) == {2: 2.0, 4: 6.0, 5: 9.0}
+    means = binned([float(step % 2) for step in range(100_000)], 120)
+    assert len(means) == 120 and max(means) == 100_000
+    assert list(smoothed(means).values()) == pytest.approx([0.5] * 120)

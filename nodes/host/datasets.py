@@ -6,8 +6,8 @@ from pathlib import Path
 import folder_paths
 
 from ...sba_core.data.listing import ADD_A_ROOT, MAX_DEPTH, is_listed, is_within
-from ...sba_core.data.store import Store
 from ...sba_core.errors import SBAError
+from ...sba_core.names import inside
 from .folders import PACK
 
 _DEMO = "demo/dataset"
@@ -20,11 +20,6 @@ def _bases() -> list[Path]:
 
 def roots() -> list[Path]:
     return [*_bases(), (PACK / _DEMO).resolve()]
-
-
-def store() -> Store:
-    """In a folder that ComfyUI keeps between starts and never serves."""
-    return Store(Path(folder_paths.get_system_user_directory("sba_cache")))
 
 
 def names() -> list[str]:
@@ -44,9 +39,7 @@ def names() -> list[str]:
 
 
 def find(name: str) -> Path:
-    relative = Path(name.replace("\\", "/"))
-    # Checked before the disk is touched: on Windows, looking at a network path signs in to it.
-    if relative.parts and not relative.anchor and ".." not in relative.parts:
+    if relative := inside(name):
         for base in _bases():
             if os.path.isdir(path := base / relative) and is_within(path, roots()):  # noqa: PTH112
                 return path

@@ -6,7 +6,10 @@ from pathlib import Path
 
 import folder_paths
 
+from ...sba_core.data.store import Store
 from ...sba_core.errors import SBAError
+from ...sba_core.names import FORBIDDEN
+from ...sba_core.sharing.library import SUFFIX, Library
 
 PACK = Path(__file__).parents[2]
 _DEMO_MODEL = "demo/mini_sdxl"
@@ -16,8 +19,21 @@ def _output() -> Path:
     return Path(folder_paths.get_output_directory(), "sba")
 
 
+def installed() -> Path:
+    return Path(folder_paths.models_dir, "sba")
+
+
+def store() -> Store:
+    """In a folder that ComfyUI keeps between starts and never serves."""
+    return Store(Path(folder_paths.get_system_user_directory("sba_cache")))
+
+
+def library() -> Library:
+    return Library([Path(root) for root in folder_paths.get_folder_paths("sba")], store())
+
+
 def register_adapter_folders() -> None:
-    models = Path(folder_paths.models_dir, "sba")
+    models = installed()
     folder_paths.add_model_folder_path("sba", str(models))
     folder_paths.add_model_folder_path("sba", str(_output()))
     if os.access(models.parent, os.W_OK):
@@ -26,23 +42,7 @@ def register_adapter_folders() -> None:
 
 def adapter_names() -> list[str]:
     names = folder_paths.get_filename_list("sba")
-    return [name.replace(os.sep, "/") for name in names if name.lower().endswith(".safetensors")]
-
-
-def find_adapter(name: str) -> Path | None:
-    name = name.replace("\\", "/")
-    found = name in adapter_names() and folder_paths.get_full_path("sba", name)
-    return Path(found) if found else None
-
-
-def missing_adapter(name: str) -> str:
-    return f"There is no adapter named {name}. Put the file in ComfyUI's models/sba folder."
-
-
-def adapter_path(name: str) -> Path:
-    if (path := find_adapter(name)) is None:
-        raise SBAError(missing_adapter(name))
-    return path
+    return [name.replace(os.sep, "/") for name in names if name.lower().endswith(SUFFIX)]
 
 
 def adapter_name(saved: Path) -> str:
@@ -52,7 +52,7 @@ def adapter_name(saved: Path) -> str:
 def new_adapter_path(name: str) -> Path:
     """A numbered file in output/sba, under a name that no installed adapter would hide."""
     parts = name.replace("\\", "/").removesuffix(".safetensors").split("/")
-    if not all(part.strip(". ") and not re.search(r'[<>:"|?*\x00-\x1f]', part) for part in parts):
+    if not all(part.strip(". ") and not FORBIDDEN.search(part) for part in parts):
         raise SBAError(
             f"{name!r} cannot be a file's name. Use letters, digits and spaces, "
             "with / for a subfolder."

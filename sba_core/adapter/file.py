@@ -2,9 +2,10 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -41,9 +42,16 @@ def save_adapter(
     write_whole(path, data)
 
 
-def load_adapter(path: str | os.PathLike[str]) -> UNetAdapter:
-    """Read an adapter onto the CPU. The header is checked before any tensor is read."""
-    path = Path(path)
+class Header(NamedTuple):
+    metadata: dict[str, str]
+    layers: list[str]
+    rank: int
+    bases: int
+
+
+@contextmanager
+def _opened(path: Path, name: str = "") -> Iterator[tuple[Any, Header]]:
+    """The file, once its header has been checked. Errors inside the block are given its `name`."""
     if not path.is_file():
         raise SBAError(f"There is no adapter file at {path}.")
     try:
@@ -51,19 +59,31 @@ def load_adapter(path: str | os.PathLike[str]) -> UNetAdapter:
             metadata, keys = file.metadata() or {}, file.keys()
             _check_kind(metadata, keys)
             layers = _checked_layers({key: file.get_slice(key) for key in keys})
-            adapter = UNetAdapter(
-                {x: {n: file.get_tensor(f"{x}.sba.{n}") for n in TENSOR_NAMES} for x in layers},
-                {key: text for key, text in metadata.items() if key not in _OF_THE_FILE},
-            )
-        if not adapter.is_finite():
-            raise SBAError("is damaged: it holds NaN or infinite values.")
+            bases, rank, _ = file.get_slice(f"{layers[0]}.sba.basis_bank").get_shape()
+            yield file, Header(metadata, layers, rank, bases)
     except SafetensorError as error:
         raise SBAError(
-            f"{path.name} is cut off, or is not a safetensors file. Download or copy it again. "
-            f"({error})"
+            f"{name or path.name} is cut off, or is not a safetensors file. Download or copy it "
+            f"again. ({error})"
         ) from error
     except SBAError as error:
-        raise SBAError(f"{path.name} {error}") from None
+        raise SBAError(f"{name or path.name} {error}") from None
+
+
+def read_header(path: Path, name: str = "") -> Header:
+    with _opened(path, name) as (_, header):
+        return header
+
+
+def load_adapter(path: str | os.PathLike[str]) -> UNetAdapter:
+    """Read an adapter onto the CPU. The header is checked before any tensor is read."""
+    with _opened(Path(path)) as (file, (metadata, layers, *_)):
+        adapter = UNetAdapter(
+            {x: {n: file.get_tensor(f"{x}.sba.{n}") for n in TENSOR_NAMES} for x in layers},
+            {key: text for key, text in metadata.items() if key not in _OF_THE_FILE},
+        )
+        if not adapter.is_finite():
+            raise SBAError("is damaged: it holds NaN or infinite values.")
     return adapter
 
 

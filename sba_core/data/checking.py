@@ -13,8 +13,8 @@ from ..ahead import work_through
 from ..errors import SBAError
 from ..progress import Listener
 from . import images
-from .listing import File
-from .store import CLOCK_TICK, Store, key_of
+from .listing import File, is_settled, stamp_of
+from .store import Store, key_of
 
 _LOOK = (12, 12)
 
@@ -56,9 +56,9 @@ def check(
     by_stamp, by_digest = dict(remembered), {facts.digest: facts for _, facts in remembered}
     # A file written just now could change again without its stamp changing.
     stamps = {
-        file.name: (*stamp, file.name) if stamp and _settled(stamp, started) else ()
+        file.name: (*stamp, file.name) if stamp and is_settled(stamp, started) else ()
         for file in files
-        for stamp in [file.stamp()]
+        for stamp in [stamp_of(file.path)]
     }
     found: dict[str, Facts | str] = {
         name: by_stamp[stamp] for name, stamp in stamps.items() if stamp and stamp in by_stamp
@@ -84,7 +84,3 @@ def check(
         if any(by_stamp.get(stamps[name]) != facts for name, facts in good.items()):
             store.put(key, json.dumps([(stamps[name], good[name]) for name in good]).encode())
     return found
-
-
-def _settled(stamp: tuple[int, ...], now: int) -> bool:
-    return all(abs(now - changed) > CLOCK_TICK for changed in stamp[:2])

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from ..errors import SBAError
-from .store import key_of
+from .store import CLOCK_TICK, key_of
 
 MAX_FILES = 200_000
 MAX_DEPTH = 32
@@ -55,12 +55,18 @@ class File:
         except OSError as error:
             raise SBAError(f"unreadable ({error.strerror})") from error
 
-    def stamp(self) -> tuple[int, ...]:
-        """Changes when the file does. Empty once it is gone."""
-        with suppress(OSError):
-            stat = self.path.stat()
-            return stat.st_mtime_ns, stat.st_ctime_ns, stat.st_size, stat.st_ino
-        return ()
+
+def stamp_of(path: Path) -> tuple[int, ...]:
+    """Changes when the file does. Empty once it is gone."""
+    with suppress(OSError):
+        stat = path.stat()
+        return stat.st_mtime_ns, stat.st_ctime_ns, stat.st_size, stat.st_ino
+    return ()
+
+
+def is_settled(stamp: tuple[int, ...], now: int) -> bool:
+    """Until then, the file could change again and keep its stamp."""
+    return all(abs(now - changed) > CLOCK_TICK for changed in stamp[:2])
 
 
 class Listing(NamedTuple):
@@ -113,4 +119,4 @@ def list_folder(folder: Path, roots: Roots = None, prefix: str = "") -> Listing:
 def fingerprint(folder: Path, roots: Roots = None) -> str:
     """Changes when a file in the folder is added, removed or edited."""
     files, skipped = list_folder(folder, roots)
-    return key_of([(file.name, file.stamp()) for file in files], skipped)
+    return key_of([(file.name, stamp_of(file.path)) for file in files], skipped)

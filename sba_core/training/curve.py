@@ -1,4 +1,4 @@
-"""The loss curves as a picture."""
+"""The loss curves: thinned, smoothed, and as a picture."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -10,17 +10,30 @@ from ..lettering import ACCENT, BACKGROUND, write
 
 _WIDTH, _HEIGHT, _LEFT, _EDGE = 440, 300, 60, 26
 _BINS = 50
+_SMOOTHING = 0.06  # the share of a curve, to each side, that a point is averaged over
+
+
+def binned(losses: Sequence[float], bins: int) -> dict[int, float]:
+    """The means of at most `bins` stretches, by the step at which each ends."""
+    size = math.ceil(len(losses) / bins) or 1
+    starts = range(0, len(losses), size)
+    return {min(at + size, len(losses)): fmean(losses[at : at + size]) for at in starts}
+
+
+def smoothed(means: Mapping[int, float]) -> dict[int, float]:
+    values, reach = list(means.values()), math.ceil(len(means) * _SMOOTHING)
+    for _ in range(2):  # after one pass, an outlier would still be a step up and a step down
+        values = [fmean(values[max(at - reach, 0) : at + reach + 1]) for at in range(len(values))]
+    return dict(zip(means, values, strict=True))
 
 
 def loss_curve(
     losses: Sequence[float], validation: Mapping[int, float], steps: int, validated_on: str
 ) -> Image.Image:
     """Two charts, as the validation loss moves too little to be seen on the other's scale."""
-    size = math.ceil(steps / _BINS)
-    bins = [range(at, min(at + size, len(losses))) for at in range(0, len(losses), size)]
-    means = {part.stop: fmean(losses[part.start : part.stop]) for part in bins}
+    means = binned(losses, _BINS)
     image = Image.new("RGB", (2 * _WIDTH, _HEIGHT), BACKGROUND)
-    image.paste(_chart(f"Training loss, in means of {size}", means, steps, ACCENT))
+    image.paste(_chart(f"Training loss, in means of {min(means, default=1)}", means, steps, ACCENT))
     image.paste(_chart(f"Loss on {validated_on}", validation, steps, "#fb6"), (_WIDTH, 0))
     return image
 

@@ -14,7 +14,7 @@ from PIL import Image
 from ..adapter.stacked import UNetAdapter
 from ..data.store import key_of
 from ..lettering import ACCENT, BACKGROUND, LINE, write
-from ..progress import Listener, Progress, say
+from ..progress import Listener, Painted, Progress, say
 from ..settings import WatchSettings
 from .backbone import Backbone, Sampling, Text
 from .run_folder import RunFolder
@@ -86,8 +86,13 @@ class Previews:
             bytes_ = (pixels.nan_to_num() * 255).clamp(0, 255).to("cpu", torch.uint8)
             self._folder.write(self._name(at, prompt), png(Image.fromarray(bytes_.numpy())))
         if jobs:
-            self._folder.write("previews.png", png(sheet := self.sheet()))
-            listener(Progress("Previewing", len(jobs), len(jobs), picture=sheet))
+            self._folder.write("previews.png", png(self.sheet()))
+            listener(Progress("Previewing", len(jobs), len(jobs)))
+        if painted := self._painted():
+            last = painted[-1]
+            paths = {text: self._folder.path / self._name(last, text) for text in self._texts}
+            files = {text: path for text, path in paths.items() if path.exists()}
+            listener(Progress(previews=Painted(last, files)))
 
     def _painted(self) -> list[int]:
         """The steps with a picture of these prompts. A resumed run may once have had others."""

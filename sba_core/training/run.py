@@ -172,13 +172,17 @@ class Run:
 
     def _train_until(self, stop: int, trainer: Trainer, validator: Validator) -> None:
         self._look(trainer, validator)
-        self._listener(Progress(TRAINING, len(trainer.losses), self._settings.steps))
+        self._report(trainer.losses)
         while len(trainer.losses) < stop:
             started, loss = time.perf_counter(), trainer.step()
             self._pace.append(time.perf_counter() - started)
-            self._listener(Progress(TRAINING, len(trainer.losses), self._settings.steps, loss))
+            self._report(trainer.losses, loss)
             self._look(trainer, validator)
             self._save_if_due(trainer)
+
+    def _report(self, losses: list[float], loss: float | None = None) -> None:
+        now = Progress(TRAINING, len(losses), self._settings.steps, loss)
+        self._listener(replace(now, losses=losses, validation=self._record.validation))
 
     def _look(self, trainer: Trainer, validator: Validator) -> None:
         """Validate and keep a copy, where due and not done before a stop."""
@@ -204,11 +208,11 @@ class Run:
         timely = started > self._save_at
         if done < self._settings.steps and (done % every == 0 if every else timely):
             self._record.save(trainer.state())
-            curve = self._record.draw(trainer.losses) if timely else None
+            if timely:
+                self._record.draw(trainer.losses)
             self._overhead += (seconds := time.perf_counter() - started)
             if timely:
                 self._save_at = started + max(_SAVE_SECONDS, seconds / _SAVE_SHARE)
-                self._listener(Progress(picture=None if self._watch.prompts else curve))
 
     def _finish(self, previews: Previews) -> Outcome:
         record = self._record
