@@ -6,6 +6,7 @@ from diffusers import StableDiffusionXLPipeline
 from support import MINI, load_in_comfyui
 
 from harness.inprocess import import_from_pack
+from harness.page import Tab, chromium
 from harness.server import running_server
 from sba_core.diffusers.backbone import DiffusersBackbone
 from sba_core.settings import DTYPES
@@ -85,3 +86,32 @@ def new_backbone(request, new_pipeline):
         return DiffusersBackbone(new_pipeline(getattr(torch, DTYPES[dtype])), torch.device("cpu"))
 
     return build
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as running:
+        yield running
+
+
+@pytest.fixture
+def new_tab(browser, server):
+    """No test of the page passes with an error from the pack in the console."""
+    tabs = []
+
+    def open_tab(on=server, **look):
+        tabs.append(Tab(browser, on, **look))
+        return tabs[-1]
+
+    yield open_tab
+    for tab in tabs:
+        tab.context.close()
+    errors = [error for tab in tabs for error in tab.errors]
+    assert not errors, "\n".join(errors)
+
+
+@pytest.fixture(params=["canvas, dark", "vue, light"])
+def tab(request, new_tab):
+    """In each of the two node renderers."""
+    renderer, theme = request.param.split(", ")
+    return new_tab(vue=renderer == "vue", theme=theme)

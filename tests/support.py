@@ -7,6 +7,7 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from harness.environment import ROOT
+from harness.graph import Graph
 from harness.inprocess import import_from_pack
 from sba_core import UNetAdapter
 from sba_core.data.folder import read_dataset
@@ -163,3 +164,10 @@ def sample(graph, model, prompt="a red circle", **settings):
 
 def saved(server, shown):
     return server.base / "output" / "sba" / shown["sba_saved"][0]["name"]
+
+
+def arm(server, event, step):
+    """Make the next run meet `event` in the backward pass of that step."""
+    graph = Graph()
+    graph.add("InBackward", model=graph.model, event=event, step=step)
+    server.run(graph)

@@ -1,77 +1,182 @@
-"""The pack in ComfyUI's real frontend, in Chromium."""
+"""Training from ComfyUI's real frontend, in Chromium."""
 
+import json
+import re
 import shutil
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+import torch
+from PIL import Image
+from playwright.sync_api import expect
+from safetensors.torch import save_file
+from support import DATASET, arm, picture, random_adapter
 
-BUILD = """() => {
-    const { graph } = window.app;
-    graph.clear();
-    const [load, dataset, train, loader] = ["SBALoadSDXL", "SBADataset", "SBATrain", "SBALoader"]
-        .map((type, index) => {
-            const node = graph.add(LiteGraph.createNode(type));
-            node.pos = [100 + 450 * index, 150];
-            return node;
-        });
-    const set = (node, name, value) => (node.widgets.find((w) => w.name === name).value = value);
-    set(load, "model_name", "demo/mini_sdxl");
-    set(dataset, "folder", "demo/dataset");
-    set(dataset, "trigger", "<b>zwx</b>");
-    set(train, "name", "from_page");
-    set(train, "steps", 3);
-    set(train, "preview_prompts", "a red circle");
-    set(train, "preview_steps", 1);
-    for (const slot of [0, 1, 2]) load.connect(slot, train, slot);
-    dataset.connect(0, train, 3);
-}"""
-SHEET_IS_ON_ITS_NODE = """() => {
-    const [node] = window.app.graph.findNodesByType("SBADataset");
-    const { y, computedHeight } = node.widgets.at(-1);
-    return node.imgs?.length && computedHeight > 250 && y + computedHeight <= node.size[1] + 1;
-}"""
-PROMPT = "async () => (await window.app.graphToPrompt()).output"
+from harness.environment import ROOT
+from harness.graph import MINIATURE, Graph
+from sba_core import save_adapter
+
+EXAMPLES = sorted((ROOT / "example_workflows").glob("*.json"))
+LISTED = """(name) => LiteGraph.createNode("SBALoader").widgets[0].options.values
+    .some((value) => value.startsWith(name))"""
+SWITCH = ".workflow-tab:has-text('{}')"
+expect.set_options(timeout=30_000)
 
 
-@pytest.fixture
-def page(server):
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        page = browser.new_page(viewport={"width": 1500, "height": 800})
-        page.route(lambda url: not url.startswith(server.url), lambda route: route.abort())
-        server.request("/settings", {"Comfy.TutorialCompleted": True})
-        page.goto(server.url)
-        page.wait_for_function("window.app?.graph?.nodes && window.app.extensionManager")
-        page.wait_for_function("window.app.extensionManager.workflow.activeWorkflow")
-        yield page
-        browser.close()
+def training(name, **settings):
+    graph = Graph()
+    watch = {"preview_prompts": "a red circle\n<img src=x onerror=alert(1)>", "preview_steps": 1}
+    graph.train(graph.dataset(trigger="zwx"), name, **{**watch, **settings})
+    return graph
 
 
-def test_training_from_the_page(page, server, tmp_path):
-    errors = []
-    page.on("pageerror", errors.append)
-    page.evaluate(BUILD)
-    before = page.evaluate(PROMPT)
-    page.evaluate("window.app.queuePrompt(0)")
+def step_shown(page):
+    text = page.locator(".sba-figures b").first.text_content()
+    return int(text.split("/")[0].replace(",", ""))
 
-    reports = page.locator(".sba-report")
-    expect(reports.first).to_have_value("Pictures: 16\nBuckets: 16 at 128x128", timeout=60_000)
-    page.wait_for_function(SHEET_IS_ON_ITS_NODE)
-    page.wait_for_function(
-        """window.app.graph.findNodesByType("SBALoader")[0].widgets[0].options.values
-            .includes("from_page_00001.safetensors")"""
+
+def points(page, chart):
+    return len(page.locator(f".sba-{chart} .sba-curve").get_attribute("points").split())
+
+
+def test_the_panel_follows_a_run_through_a_reload_a_switch_of_tabs_and_a_stop(tab, request):
+    page, name = tab.page, f"watched_{request.node.callspec.indices['tab']}"
+    state = page.locator(".sba-state")
+    tab.build(training(name, steps=100_000, preview_every=10, validate_every=5))
+    expect(state).to_have_text("Not started")
+    tab.queue()
+    try:
+        expect(page.locator(".sba-previews")).to_contain_text("Step")
+        figures = r"Step\d+ / 100,000Speed[\d.]+ s.*Time left\d.*RAM[\d.]+ / [\d.]+ GB"
+        expect(page.locator(".sba-figures")).to_have_text(re.compile(figures))
+        tab.wait(
+            "[...document.querySelectorAll('.sba img')].filter((i) => i.naturalWidth).length == 2"
+        )
+        assert points(page, "loss") >= 10 and points(page, "validation") >= 2
+        seen = step_shown(page)
+
+        tab.reload()
+        expect(page.locator(".sba-previews")).to_contain_text("Step")
+        assert step_shown(page) >= seen and points(page, "loss") >= 10
+
+        page.click(SWITCH.format("built"))  # another workflow, whose node has the same id
+        expect(state).to_have_text("Not started")
+        page.wait_for_timeout(700)
+        expect(state).to_have_text("Not started", timeout=1)
+    finally:
+        tab.server.request("/interrupt", {})
+    tab.wait(LISTED, f"{name}_00001_stopped_at_")
+    page.click(SWITCH.format("opened"))
+    expect(state).to_have_text("Stopped")
+    expect(page.locator(".sba-notes")).to_contain_text("The same run continues from step")
+
+    stopped = step_shown(page)
+    tab.queue()
+    try:
+        expect(page.locator(".sba-notes")).to_contain_text(f"Resuming from step {stopped}")
+        expect(page.locator(".sba-figures")).to_have_text(re.compile(figures))
+        assert points(page, "loss") >= min(stopped, 60)
+    finally:
+        tab.server.request("/interrupt", {})
+    expect(state).to_have_text("Stopped")
+
+
+def test_the_panel_shows_a_finish_a_cached_result_and_a_failure_in_a_subgraph(new_tab):
+    tab = new_tab()
+    page, state = tab.page, tab.page.locator(".sba-state")
+    for _ in range(2):  # the second is another workflow, and comes from ComfyUI's cache
+        tab.build(training("finished_on_page", steps=3))
+        tab.run()
+        expect(state).to_have_text("Finished")
+        expect(page.locator(".sba-notes")).to_contain_text("Saved finished_on_page_00001.")
+    tab.wait(LISTED, "finished_on_page_00001.safetensors")
+    page.click(SWITCH.format("Unsaved"))
+    page.locator(SWITCH.format("opened")).last.click()
+    expect(page.locator(".sba-report")).to_have_value("Pictures: 16\nBuckets: 16 at 128x128")
+
+    arm(tab.server, "nan", 2)
+    tab.choose(3, "seed", 1)
+    tab.choose(3, "preview_prompts", "")
+    tab.choose(3, "checkpointing", "on")
+    tab.on(3, "void app.canvas.setGraph(app.graph.convertToSubgraph(new Set([node])).subgraph)")
+    tab.queue()
+    expect(state).to_have_text("Failed")
+    expect(page.locator(".sba-notes")).to_contain_text("no longer a number at step 2")
+
+
+def test_a_dropped_folder_is_uploaded_and_checked(tab, tmp_path):
+    page, folder = tab.page, tmp_path / "3_Übung & <b>"
+    for number in range(110):  # a browser lists a folder a hundred files at a time
+        picture(folder / "more" / f"{number}.JPG", colour=(number, 0, 0), caption="初音")
+    for name in ("film.mp4", ".DS_Store", "broken.png"):
+        (folder / name).write_bytes(b"x")
+    tab.build(training("never_trained"))
+    report = page.locator(".sba-report")
+
+    tab.drop(folder, at=tab.point(2))
+    expect(report).to_have_value(re.compile(r"Pictures: 110.*broken\.png", re.DOTALL))
+    expect(tab.toasts).to_contain_text("Left out: film.mp4.")
+    chosen = tab.server.base / "input" / tab.prompt()["2"]["inputs"]["folder"]
+    assert chosen.name == folder.name
+    assert (chosen / "more" / "7.txt").read_text("utf-8") == "初音"
+    expect(page.locator(".sba-state")).to_have_text("Not started")
+
+    box = report.bounding_box()
+    tab.drop(*sorted(DATASET.iterdir())[:4], at=(box["x"] + 20, box["y"] + 20))
+    expect(report).to_have_value("Pictures: 2\nBuckets: 2 at 128x128")
+    page.locator(".sba-drop input").set_input_files(DATASET)
+    expect(report).to_have_value("Pictures: 16\nBuckets: 16 at 128x128")
+    assert len(tab.workflow()["nodes"]) == 3
+
+
+def test_the_template_browser_lists_the_examples_with_their_thumbnails(new_tab):
+    tab = new_tab()
+    tab.command("Comfy.BrowseTemplates")
+    assert len(EXAMPLES) >= 4
+    for example in EXAMPLES:
+        thumbnail = tab.page.locator(f"img[alt='{example.stem}']")
+        thumbnail.scroll_into_view_if_needed()
+        tab.wait("(image) => image.naturalWidth > 100", thumbnail.element_handle())
+    tab.page.get_by_text("SBA generate").first.click()
+    tab.wait("app.graph.findNodesByType('SBALoader').length")
+
+
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
+def test_an_example_runs_on_the_miniature_and_keeps_its_values(new_tab, server, unet, example):
+    save_adapter(random_adapter(unet), server.base / "models/sba/example.safetensors")
+    layer, loras = "unet.up_blocks.1.attentions.1.proj_out", server.base / "models" / "loras"
+    lora = {
+        f"{layer}.lora_B.weight": torch.ones(64, 2),
+        f"{layer}.lora_A.weight": torch.ones(2, 64),
+    }
+    loras.mkdir(exist_ok=True)
+    save_file({key: value / 100 for key, value in lora.items()}, loras / "example.safetensors")
+    small = {
+        "SBALoadSDXL": {"model_name": MINIATURE},
+        "SBALoader": {"adapter_name": "example.safetensors", "strength": 0.5},
+        "LoraLoader": {"lora_name": "example.safetensors"},
+        "SBADataset": {"flip": True},
+        "SBATrain": {"steps": 2, "preview_steps": 1, "seed": 7, "keep_every": 9},
+        "EmptyLatentImage": {"width": 64, "height": 64},
+        "KSampler": {"steps": 2, "control_after_generate": "fixed"},
+    }
+    tab, workflow = new_tab(vue=EXAMPLES.index(example) % 2 == 1), json.loads(example.read_bytes())
+    tab.open(workflow)
+    assert tab.page.evaluate(
+        "app.graph.nodes.every((n) => n.type in LiteGraph.registered_node_types)"
     )
-    assert reports.last.input_value().startswith("Saved from_page_00001.safetensors")
-    page.wait_for_function('window.app.graph.findNodesByType("SBATrain")[0].imgs?.length === 2')
-    page.screenshot(path=tmp_path / "page.png")
+    for node in workflow["nodes"]:
+        for name, value in small.get(node["type"], {}).items():
+            tab.choose(node["id"], name, value)
+    before, shown = tab.prompt(), tab.run()
+    pictures = [server.file(file) for each in shown.values() for file in each.get("images", ())]
+    assert pictures and all(Image.open(path).getbbox() for path in pictures)
 
-    # Neither a run nor saving and reopening moves a value: the seed stays, and so does the rate.
-    page.evaluate(
-        "window.app.loadGraphData(JSON.parse(JSON.stringify(window.app.graph.serialize())))"
-    )
-    after = page.evaluate(PROMPT)
-    (train,) = (key for key, node in before.items() if node["class_type"] == "SBATrain")
-    assert after[train]["inputs"] == before[train]["inputs"]
-    assert after[train]["inputs"]["lr"] == 5e-4
-    assert page.request.get(f"{server.url}/extensions/ComfyUI-SBA/docs/SBATrain.md").ok
-    assert not errors
+    tab.open(tab.workflow(), "reopened")
+    assert tab.prompt() == before
+    shutil.rmtree(loras)
+
+
+def test_every_node_has_a_help_page_that_the_server_sends(new_tab, server):
+    tab = new_tab()
+    for node in (name for name in server.request("/object_info") if name.startswith("SBA")):
+        assert tab.page.request.get(f"{server.url}/extensions/ComfyUI-SBA/docs/{node}.md").ok

@@ -5,19 +5,13 @@ import json
 import pytest
 import torch
 from PIL import Image
-from support import latents, same_weights, sample, saved
+from support import arm, latents, same_weights, sample, saved
 
 from harness.graph import Graph
 from harness.server import WorkflowError
 from sba_core import load_adapter
 
 RECIPE = {"steps": 8, "batch_size": 2, "lr": 0.01, "ema": 0.9, "checkpointing": "on"}
-
-
-def arm(server, event, step):
-    graph = Graph()
-    graph.add("InBackward", model=graph.model, event=event, step=step)
-    server.run(graph)
 
 
 def train(server, name, **settings):

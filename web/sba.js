@@ -1,34 +1,21 @@
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
+import { addCard } from "./card.js";
+import { acceptPictures } from "./dataset.js";
+import { element } from "./dom.js";
+import { lookUpAfterLoading, refreshLists, watchLoaders } from "./loaders.js";
+import { addPanel, showRuns, watchRuns } from "./panel.js";
+import { addReport, restoreReports } from "./report.js";
+import { acceptSharedFiles, exportBundle } from "./sharing.js";
 
-/** The nodes that report, and the room that each leaves for a picture. */
-const REPORTING_NODES = new Map([
-  ["SBADataset", 400],
-  ["SBATrain", 320],
-  ["SBASave", 0],
-]);
-const WIDTH = 420;
-
-/** Show what the node reports. Added last and never saved, so that widget values do not shift. */
-function addReport(node) {
-  const box = document.createElement("textarea");
-  box.className = "comfy-multiline-input sba-report";
-  box.readOnly = true;
-  box.placeholder = "The result appears here after a run.";
-  const widget = node.addDOMWidget("report", "sba_report", box, {
-    serialize: false,
-    getMinHeight: () => 70,
-    getMaxHeight: () => (node.imgs?.length ? 160 : undefined),
-  });
-  widget.serialize = false;
-
-  const onExecuted = node.onExecuted;
-  node.onExecuted = function (output) {
-    onExecuted?.call(this, output);
-    delete app.nodePreviewImages[node.id]; // or the last live picture would hide the final ones
-    box.value = output.text?.join("\n") ?? "";
-  };
-}
+/** What each node gains, and the room that it leaves for a picture. */
+const NODES = {
+  SBADataset: { additions: [acceptPictures, addReport], width: 420, room: 360 },
+  SBATrain: { additions: [addPanel], width: 460, room: 60 },
+  SBASave: { additions: [addReport], width: 420, room: 0 },
+  SBALoader: { additions: [addCard], width: 420, room: 0 },
+};
+const EXPORT = "SBA.ExportBundle";
 
 /** Unless told, the canvas renderer shows advanced widgets, and leaves a gap where it hides them. */
 function hideAdvanced(node) {
@@ -39,16 +26,34 @@ function hideAdvanced(node) {
 
 app.registerExtension({
   name: "SBA",
-  nodeCreated(node) {
-    if (!REPORTING_NODES.has(node.comfyClass)) return;
-    hideAdvanced(node);
-    addReport(node);
-    node.setSize([WIDTH, node.computeSize()[1] + REPORTING_NODES.get(node.comfyClass)]);
+  commands: [
+    { id: EXPORT, label: "Export with SBA adapters", icon: "pi pi-box", function: exportBundle },
+  ],
+  menuCommands: [{ path: ["File"], commands: [EXPORT] }],
+
+  init() {
+    const href = new URL("sba.css", import.meta.url);
+    document.head.append(element("link", { rel: "stylesheet", href }));
   },
   setup() {
-    // Put a newly saved adapter in SBA Loader's list.
-    api.addEventListener("executed", ({ detail }) => {
-      if (detail.output?.sba_saved) app.refreshComboInNodes();
-    });
+    watchLoaders();
+    watchRuns();
+    acceptSharedFiles();
+    api.addEventListener("executed", ({ detail }) => detail.output?.sba_saved && refreshLists());
   },
+  nodeCreated(node) {
+    if (!Object.hasOwn(NODES, node.comfyClass)) return;
+    const { additions, width, room } = NODES[node.comfyClass];
+    hideAdvanced(node);
+    for (const add of additions) add(node);
+    node.setSize([width, node.computeSize()[1] + room]);
+  },
+  afterConfigureGraph() {
+    showRuns();
+    return lookUpAfterLoading();
+  },
+  refreshComboInNodes() {
+    lookUpAfterLoading(); // not awaited: a look-up may be what asked for the lists
+  },
+  onNodeOutputsUpdated: restoreReports,
 });

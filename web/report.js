@@ -1,0 +1,26 @@
+/** The text that SBA Dataset and SBA Save report. */
+import { app } from "../../scripts/app.js";
+import { addWidget, element } from "./dom.js";
+import { placesOf } from "./graph.js";
+
+export function addReport(node) {
+  const box = element("textarea.sba-report", {
+    readOnly: true,
+    placeholder: "The result appears here after a run.",
+  });
+  addWidget(node, "report", box, 60, () => (node.imgs?.length ? 130 : undefined));
+  node.showReport = (output) => (box.value = output?.text?.join("\n") ?? "");
+
+  const { onExecuted } = node;
+  node.onExecuted = function (output) {
+    onExecuted?.call(this, output);
+    this.showReport(output);
+  };
+}
+
+/** ComfyUI keeps each tab's outputs, and builds its nodes anew. */
+export function restoreReports(outputs) {
+  for (const { node } of [...placesOf("SBADataset"), ...placesOf("SBASave")]) {
+    node.showReport(outputs[node.graph === app.rootGraph ? node.id : `${node.graph.id}:${node.id}`]);
+  }
+}
