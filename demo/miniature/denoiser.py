@@ -1,6 +1,7 @@
 """The miniature's UNet and its two text encoders, trained together."""
 
 import json
+from itertools import product
 from pathlib import Path
 from random import Random
 from typing import Any
@@ -20,6 +21,7 @@ SCHEDULE: dict[str, Any] = {
 }
 _PICTURES = 6000
 _BATCH = 24
+_UNSEEN_SCALE = 32
 
 
 def write_tokenizers(vocabulary: Path, output: Path) -> None:
@@ -68,6 +70,20 @@ def _untrained() -> Any:
     )
 
 
+@torch.no_grad()
+def mark_unseen_words(encoder: Any, tokenizer: Any) -> None:
+    """Keep the words that training never saw apart, as a pretrained encoder keeps all words.
+
+    Their embeddings are still as small as they began, and the layers' outputs would drown them.
+    """
+    rng = Random(0)
+    scenes = product(world.SHAPES, world.COLOURS, world.BACKGROUNDS, range(10))
+    texts = [world.caption(shape, colour, ground, rng) for shape, colour, ground, _ in scenes]
+    seen = torch.tensor(tokenizer(texts, padding="max_length").input_ids).unique()
+    weight = encoder.get_input_embeddings().weight
+    weight *= torch.full((len(weight), 1), _UNSEEN_SCALE).index_fill(0, seen, 1)
+
+
 def train_denoiser(vae: Any, output: Path, steps: int, rng: Random) -> dict[str, Any]:
     """Return the pipeline's `unet`, `text_encoder` and `text_encoder_2`."""
     choices = (world.SHAPES, list(world.COLOURS), list(world.BACKGROUNDS))
@@ -106,4 +122,6 @@ def train_denoiser(vae: Any, output: Path, steps: int, rng: Random) -> dict[str,
         return (weight * (predicted - noise).square().mean((1, 2, 3))).mean()
 
     fit(parts, loss_at, steps, lr=1.5e-3)
+    mark_unseen_words(parts.text_encoder, tokenizers[0])
+    mark_unseen_words(parts.text_encoder_2, tokenizers[1])
     return dict(parts.items())
