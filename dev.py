@@ -2,6 +2,7 @@
 
 python dev.py demo     train and sample in a real ComfyUI, and write a before-and-after sheet
 python dev.py bench    time this trainer beside its peers, at SDXL's full size; see --help
+python dev.py bench quality    compare what an SBA and a LoRA learn, on the miniature
 python dev.py test     run the tests; further arguments go to pytest
 python dev.py lint     run ruff and mypy
 python dev.py setup    only install, and print the ComfyUI folder in use
@@ -19,7 +20,11 @@ sys.path.insert(0, str(ROOT))  # the Python of a portable ComfyUI does not add t
 from harness import environment  # noqa: E402
 
 # These can also run in the Python of a user's own ComfyUI, whose torch suits their card.
-PROGRAMS = {"demo": "demo.run", "bench": "benchmarks.side_by_side"}
+PROGRAMS = {
+    "demo": "demo.run",
+    "bench": "benchmarks.side_by_side",
+    "bench quality": "benchmarks.quality",
+}
 
 
 def run(*arguments: str | Path, cwd: Path = ROOT) -> None:
@@ -41,6 +46,8 @@ def lint() -> None:
 
 def main() -> None:
     command, *rest = sys.argv[1:] or [""]
+    if rest and f"{command} {rest[0]}" in PROGRAMS:
+        command = f"{command} {rest.pop(0)}"
     if command not in (*PROGRAMS, "test", "lint", "setup"):
         print(__doc__)
         sys.exit(0 if command in ("-h", "--help") else 2)

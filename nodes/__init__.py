@@ -6,6 +6,7 @@ from .adapters import SBAApply, SBAInject, SBALoader, SBASave
 from .dataset import SBADataset
 from .host.folders import register_adapter_folders
 from .page.routes import register_routes
+from .tools import SBAExportLoRA, SBAInspect
 from .training import SBALoadSDXL, SBATrain
 
 
@@ -15,4 +16,5 @@ class SBAExtension(ComfyExtension):
         register_routes()
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
-        return [SBALoadSDXL, SBADataset, SBATrain, SBALoader, SBAInject, SBAApply, SBASave]
+        training = [SBALoadSDXL, SBADataset, SBATrain, SBAInject, SBASave]
+        return [*training, SBALoader, SBAApply, SBAInspect, SBAExportLoRA]

@@ -11,13 +11,14 @@ from ..sba_core.adapter.stacked import UNetAdapter
 from ..sba_core.data.listing import stamp_of
 from ..sba_core.data.store import key_of
 from ..sba_core.errors import SBAError
-from ..sba_core.settings import AdapterSettings, TrainSettings
+from ..sba_core.settings import AdapterSettings, SteerSettings, TrainSettings
 from ..sba_core.sharing.identity import recorded
 from . import inputs
 from .host import folders
 from .host.sampling import with_adapter
 from .host.unet import view_of_model
 from .host.workflow import workflow_metadata
+from .page.notices import say_silent
 
 
 def _adapter_path(name: str, hashes: str) -> Path:
@@ -73,7 +74,8 @@ class SBALoader(io.ComfyNode):
     def execute(cls, model: Any, adapter_name: str, strength: float, hashes: str = "") -> Any:
         adapter = load_adapter(_adapter_path(adapter_name, hashes))
         trigger = adapter.metadata.get("sba_trigger", "")
-        return io.NodeOutput(with_adapter(model, adapter, strength), adapter, trigger)
+        adapted = with_adapter(model, adapter, strength, on_silent=say_silent)
+        return io.NodeOutput(adapted, adapter, trigger)
 
 
 class SBAInject(io.ComfyNode):
@@ -102,18 +104,20 @@ class SBAApply(io.ComfyNode):
             node_id="SBAApply",
             display_name="SBA Apply",
             category=inputs.CATEGORY,
-            description="Applies an adapter from another node to a model.",
+            description="Applies an adapter from another node to a model, by block and by time.",
             inputs=[
                 inputs.model(),
-                inputs.Adapter.Input("adapter", tooltip="From SBA Train, Loader or Inject."),
+                inputs.adapter(),
                 inputs.strength(),
+                *inputs.widgets(SteerSettings),
             ],
             outputs=[io.Model.Output(display_name="model")],
         )
 
     @classmethod
-    def execute(cls, model: Any, adapter: UNetAdapter, strength: float) -> Any:
-        return io.NodeOutput(with_adapter(model, adapter, strength))
+    def execute(cls, model: Any, adapter: UNetAdapter, strength: float, **values: Any) -> Any:
+        steering = SteerSettings(**values)
+        return io.NodeOutput(with_adapter(model, adapter, strength, steering, say_silent))
 
 
 class SBASave(io.ComfyNode):
@@ -134,6 +138,6 @@ class SBASave(io.ComfyNode):
 
     @classmethod
     def execute(cls, adapter: UNetAdapter, name: str) -> Any:
-        path = folders.new_adapter_path(name)
+        path = folders.new_path(name)
         save_adapter(adapter, path, workflow_metadata(cls.hidden))
         return io.NodeOutput(ui=inputs.saved_report(path, f"Saved {path.name}"))

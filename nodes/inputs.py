@@ -10,7 +10,7 @@ from PIL import Image
 
 from ..sba_core.errors import SBAError
 from ..sba_core.settings import Setting, Settings
-from .host.folders import adapter_name
+from .host.folders import listed_name
 
 CATEGORY = "SBA"
 Adapter = io.Custom("SBA_ADAPTER")
@@ -48,8 +48,16 @@ def strength() -> Any:
     return io.Float.Input("strength", default=1.0, min=-10.0, max=10.0, step=0.01, tooltip=tooltip)
 
 
-def file_name() -> Any:
-    tooltip = "The file's name in output/sba. A number is added, so nothing is overwritten."
+def clip() -> Any:
+    return io.Clip.Input("clip", tooltip="The model's text encoders.")
+
+
+def adapter() -> Any:
+    return Adapter.Input("adapter", tooltip="From SBA Train, Loader or Inject.")
+
+
+def file_name(kind: str = "sba") -> Any:
+    tooltip = f"The file's name in output/{kind}. A number is added, so nothing is overwritten."
     return io.String.Input("name", default="my_adapter", tooltip=tooltip)
 
 
@@ -70,6 +78,6 @@ def shown(text: str, *images: torch.Tensor) -> dict[str, Any]:
     return {**ui.PreviewText(text).as_dict(), **({"images": files} if files else {})}
 
 
-def saved_report(path: Path, text: str, *images: torch.Tensor) -> dict[str, Any]:
-    """What the page shows for a new file. `sba_saved` makes it refresh SBA Loader's list."""
-    return {**shown(text, *images), "sba_saved": [{"name": adapter_name(path)}]}
+def saved_report(path: Path, text: str, *images: torch.Tensor, kind: str = "sba") -> dict[str, Any]:
+    """What the page shows for a new file. `sba_saved` makes it refresh the loaders' lists."""
+    return {**shown(text, *images), "sba_saved": [{"name": listed_name(path, kind)}]}

@@ -16,6 +16,7 @@ from .host.loading import load_sdxl
 from .host.sampling import with_adapter, without_adapter
 from .host.workflow import workflow_metadata
 from .page.live import LiveRun
+from .page.notices import say_silent
 
 
 class SBALoadSDXL(io.ComfyNode):
@@ -53,7 +54,7 @@ class SBATrain(io.ComfyNode):
             description="Trains an adapter and saves it to output/sba. A stopped run continues.",
             inputs=[
                 inputs.model(),
-                io.Clip.Input("clip", tooltip="The model's text encoders."),
+                inputs.clip(),
                 io.Vae.Input("vae", tooltip="The model's VAE."),
                 inputs.Dataset.Input("dataset", optional=True, tooltip="From SBA Dataset."),
                 inputs.file_name(),
@@ -87,7 +88,7 @@ class SBATrain(io.ComfyNode):
         backbone = ComfyBackbone(model, given["clip"], given["vae"])
         dataset = dataset or samples_of(model, latents, conditioning)
         start = adapter or UNetAdapter.create(backbone.unet, AdapterSettings(), settings.seed)
-        path, workflow = folders.new_adapter_path(given["name"]), workflow_metadata(cls.hidden)
+        path, workflow = folders.new_path(given["name"]), workflow_metadata(cls.hidden)
         name, validation = path.stem.rpartition("_")[0], given.get("validation")
         run = Run(backbone, start, dataset, settings, path, validation, watch, name, workflow)
         with (live := LiveRun(cls.hidden)):
@@ -95,5 +96,5 @@ class SBATrain(io.ComfyNode):
         images = inputs.image(outcome.previews), inputs.image(outcome.curve)
         text = "\n".join([outcome.summary, *outcome.notes])
         shown = inputs.saved_report(outcome.path, text, *images) | {"sba_run": [live.finish(text)]}
-        trained = with_adapter(model, outcome.adapter)
+        trained = with_adapter(model, outcome.adapter, on_silent=say_silent)
         return io.NodeOutput(trained, outcome.adapter, *images, ui=shown)

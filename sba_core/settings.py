@@ -12,6 +12,9 @@ MAX_SEED = 2**53 - 1  # the largest whole number that a browser holds exactly
 MAX_STEPS, MAX_PROMPTS = 1_000_000, 16
 _TIMESTEP: dict[str, Any] = {"between": (0, 999), "advanced": True}
 _EVERY: dict[str, Any] = {"between": (0, MAX_STEPS), "advanced": True}
+_FACTOR: dict[str, Any] = {"between": (-10.0, 10.0), "step": 0.01, "advanced": True}
+_SHARE: dict[str, Any] = {"between": (0.0, 1.0), "step": 0.01, "advanced": True}
+_PROMPT: dict[str, Any] = {"longest": 20_000, "multiline": True}
 REGULARISATION_HELP = (
     "Other pictures of the same kind of thing. They train without the trigger, in turn with the "
     "dataset's, so that the model keeps its idea of the kind."
@@ -309,6 +312,12 @@ class WatchSettings(Settings):
     keep_every: int = _setting(
         0, "Steps between adapter files that are kept along the way. 0 keeps none.", **_EVERY
     )
+    lock_to_trigger: bool = _setting(
+        True,
+        "If there is a trigger, the adapter acts only on prompts that hold it, and leaves every "
+        "other picture exactly as it was.",
+        advanced=True,
+    )
 
     @property
     def prompts(self) -> list[str]:
@@ -320,3 +329,65 @@ class WatchSettings(Settings):
             raise SBAError(f"preview_prompts must have at most {MAX_PROMPTS} lines.")
         if 0 < self.preview_size < 64:
             raise SBAError("preview_size must be 0, or 64 at least.")
+
+
+@dataclass(frozen=True)
+class SteerSettings(Settings):
+    down: float = _setting(1.0, "Multiplies the strength in the UNet's down blocks.", **_FACTOR)
+    middle: float = _setting(1.0, "Multiplies the strength in its middle block.", **_FACTOR)
+    up: float = _setting(1.0, "Multiplies the strength in its up blocks.", **_FACTOR)
+    blocks: str = _setting(
+        "",
+        "Factors for single blocks, in place of those three: up.0.1=1.5, down.2.1=0. SBA Inspect "
+        "lists the names.",
+        longest=2000,
+        advanced=True,
+    )
+    start: float = _setting(
+        0.0,
+        "Where in the sampling it begins to act, from 0 at pure noise to 1 at the end.",
+        **_SHARE,
+    )
+    end: float = _setting(1.0, "Where it stops acting.", **_SHARE)
+    ramp: str = _setting(
+        "none",
+        "From start to end, the strength can rise from zero, or fall to zero.",
+        choices=("none", "rise", "fall"),
+        advanced=True,
+    )
+    force_open: bool = _setting(
+        False, "Use a locked adapter even if the prompt lacks its trigger.", advanced=True
+    )
+
+    @property
+    def is_timed(self) -> bool:
+        return (self.start, self.end, self.ramp) != (0, 1, "none")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.start >= self.end:
+            raise SBAError("start must be below end.")
+
+
+@dataclass(frozen=True)
+class InspectSettings(Settings):
+    prompt: str = _setting("", "The prompt to show the gates and the lock for.", **_PROMPT)
+
+
+@dataclass(frozen=True)
+class ExportSettings(Settings):
+    prompt: str = _setting(
+        "",
+        "A prompt like those that the LoRA is for. The trigger is added if it is missing.",
+        **_PROMPT,
+    )
+    size: int = _setting(
+        0,
+        "The side of the square pictures that it is fitted on. 0 takes the size that was trained.",
+        between=(0, 4096),
+        step=64,
+        advanced=True,
+    )
+    pictures: int = _setting(2, "How many it is fitted on.", between=(1, 64), advanced=True)
+    steps: int = _setting(12, "Sampler steps for each.", between=(2, 100), advanced=True)
+    cfg: float = _setting(7.0, "Their guidance.", between=(1.0, 30.0), step=0.1, advanced=True)

@@ -12,6 +12,7 @@ from harness.inprocess import import_from_pack
 from sba_core import UNetAdapter
 from sba_core.data.folder import read_dataset
 from sba_core.diffusers.api import view_of
+from sba_core.diffusers.backbone import DiffusersBackbone
 from sba_core.progress import ignore
 from sba_core.settings import (
     AdapterSettings,
@@ -22,6 +23,7 @@ from sba_core.settings import (
 )
 from sba_core.training.backbone import Text
 from sba_core.training.encoding import encoded
+from sba_core.training.locking import make_lock
 from sba_core.training.run import Run
 from sba_core.training.samples import Encoded, Sample
 
@@ -171,3 +173,10 @@ def arm(server, event, step):
     graph = Graph()
     graph.add("InBackward", model=graph.model, event=event, step=step)
     server.run(graph)
+
+
+def locked_adapter(pipeline, trigger, seed=0):
+    adapter = random_adapter(pipeline.unet, seed)
+    lock = make_lock(DiffusersBackbone(pipeline, torch.device("cpu")), trigger)
+    adapter.metadata = {"sba_trigger": trigger, "sba_lock": lock.as_text()}
+    return adapter

@@ -9,7 +9,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from sba_core import Adalite
-from sba_core.optim.adalite import ADAPTER_PRESET, StackedParameter
+from sba_core.optim.adalite import ADAPTER_PRESET, StackedParameter, _whitened
 
 SHAPES = [(), (1,), (1, 1), (7,), (5, 3), (4, 1), (4, 3, 2), (3, 2, 3, 3)]
 VARIANTS = [{}, {"momentum": 0.9}, ADAPTER_PRESET]
@@ -135,3 +135,13 @@ def test_found_inf_skips_an_update_whole(options):
         assert torch.equal(p, before) == bool(skip)
         assert p.isfinite().all()
     assert_close({**optimizer.state[p], "step": 2}, state)
+
+
+@pytest.mark.parametrize("shape", [(5, 4, 64), (5, 64, 4), (5, 1, 64)])
+def test_whitening_evens_out_a_gradients_singular_values(shape):
+    U, _, V = torch.linalg.svd(torch.randn(shape), full_matrices=False)
+    g = 1e-12 * U * torch.logspace(0, -2, min(shape[1:])) @ V
+    values = (U.mT @ _whitened(g) @ V.mT).diagonal(dim1=1, dim2=2)
+    assert values.min() > 0.5 * values.max()
+    assert values.norm(dim=1) / g.norm(dim=(1, 2)) == pytest.approx([1] * 5, rel=1e-4)
+    assert not _whitened(torch.zeros(shape)).any()

@@ -1,6 +1,7 @@
 """Each objective and schedule against its source's formula."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -113,6 +114,7 @@ def test_a_run_uses_its_timestep_range_weighting_and_offset(pipeline, dataset, t
 def test_prior_preservation_is_ruiz_et_als_sum(pipeline, dataset, tmp_path, seen):
     picture(tmp_path / "class" / "b.png", (64, 64), "blue")
     both, backbone = read(tmp_path / "own", tmp_path / "class"), DiffusersBackbone(pipeline, CPU)
+    backbone.schedule = replace(backbone.schedule, v_prediction=True)  # its draw has no weights
     outcome = fit(backbone, both, tmp_path, steps=1, accumulation=2, regularisation_weight=0.3)
     own, prior = ((backbone.predict(*b[:5]) - b.target).square().mean().item() for b in seen)
     assert outcome.losses == [pytest.approx((own + 0.3 * prior) / 2, rel=1e-4)]
@@ -140,3 +142,13 @@ def test_the_schedules_are_diffusers_after_a_warm_up_that_wastes_no_step(schedul
     settings = TrainSettings(steps=20, warmup=0.2, lr_schedule=schedule)
     expected = [0.25, 0.5, 0.75, 1, *map(theirs.lr_lambdas[0], range(4, 20))]
     assert [rate_factor(done, settings) for done in range(20)] == pytest.approx(expected)
+
+
+def test_the_weighted_draw_of_timesteps_estimates_the_even_mean():
+    schedule = NoiseSchedule(torch.linspace(1, 0, 1000), v_prediction=False)
+    t, weights = schedule.draw(range(100, 900), 10**6, torch.Generator().manual_seed(0))
+    assert (t.min(), t.max()) == (100, 899) and t.float().mean() < 430
+    for part in (t < 300, t >= 700):
+        assert (weights * part).mean() == pytest.approx(0.25, abs=0.003)
+    even = NoiseSchedule(schedule.alphas_cumprod, v_prediction=True)
+    assert even.draw(range(1000), 9, torch.Generator())[1].eq(1).all()

@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 
 import pytest
 import torch
@@ -173,7 +172,6 @@ def test_an_example_runs_on_the_miniature_and_keeps_its_values(new_tab, server, 
 
     tab.open(tab.workflow(), "reopened")
     assert tab.prompt() == before
-    shutil.rmtree(loras)
 
 
 def test_every_node_has_a_help_page_that_the_server_sends(new_tab, server):

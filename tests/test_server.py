@@ -40,6 +40,7 @@ def base_is_unchanged(server, base):
 def test_every_node_has_tooltips_and_a_help_page(server):
     nodes = {k: v for k, v in server.request("/object_info").items() if k.startswith("SBA")}
     names = ("LoadSDXL", "Inject", "Dataset", "Train", "Save", "Loader", "Apply")
+    names += ("Inspect", "ExportLoRA")
     assert set(nodes) == {f"SBA{name}" for name in names}
     for node, info in nodes.items():
         page = (server.base / f"custom_nodes/ComfyUI-SBA/web/docs/{node}.md").read_text("utf-8")
@@ -133,7 +134,9 @@ def test_three_nodes_train_and_the_loader_gives_the_same_picture(server, base):
     loader = graph.load_adapter(r"looks\three_00001.safetensors")  # as Windows would save the name
     trigger = graph.add("PreviewAny", source=loader[2])
     assert server.run(graph)[trigger.id]["text"] == ["zwx"]
-    direct, loaded = latents(server, graph, sample(graph, node[0]), sample(graph, loader[0]))
+    direct, loaded = latents(server, graph, *(sample(graph, m[0], "zwx") for m in (node, loader)))
+    assert base_is_unchanged(server, base)
+    (base,) = latents(server, graph, sample(graph, graph.model, "zwx"))
     assert torch.equal(direct, loaded)
     assert not torch.allclose(direct, base, atol=0.01)
     assert list(path.parent.glob("*.safetensors")) == [path]  # queuing again did not train again

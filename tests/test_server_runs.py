@@ -22,7 +22,7 @@ def train(server, name, **settings):
 
 def base_picture(server):
     graph = Graph()
-    return latents(server, graph, sample(graph, graph.model))[0]
+    return latents(server, graph, sample(graph, graph.model, "zwx"))[0]
 
 
 def test_cancel_in_backward_generate_and_continue_equals_an_unbroken_run(server):
@@ -33,7 +33,7 @@ def test_cancel_in_backward_generate_and_continue_equals_an_unbroken_run(server)
             train(server, "night")
         graph = Graph()
         stopped = graph.load_adapter(f"night_00001_stopped_at_{done}.safetensors")[0]
-        assert not torch.equal(latents(server, graph, sample(graph, stopped))[0], base)
+        assert not torch.equal(latents(server, graph, sample(graph, stopped, "zwx"))[0], base)
         assert torch.equal(base_picture(server), base)
 
     other = train(server, "night", lr=0.02)
@@ -48,7 +48,10 @@ def test_cancel_in_backward_generate_and_continue_equals_an_unbroken_run(server)
 
 @pytest.mark.parametrize("precision", ["16", "8"])
 def test_previews_are_sba_loaders_pixels_and_change_no_weight(server, precision):
-    prompts, name = ["zwx, a (red:1.3) circle", "a blue square, " * 30], f"watched{precision}"
+    prompts, name = (
+        ["zwx, a (red:1.3) circle", "a blue square, " * 30 + "zwx"],
+        f"watched{precision}",
+    )
     fitting = {"precision": precision, "compile": "off"}
     watch = {"preview_prompts": "\r\n\n".join(prompts), "preview_every": 4, "keep_every": 4}
     watch |= {"preview_steps": 3, "preview_cfg": 3.0, "preview_seed": 7}

@@ -36,7 +36,7 @@ async function askForSource({ node, name, recorded }) {
 }
 
 function found(use) {
-  const { thumbnail, trigger, rank, bases, steps, base_model, has_workflow } = use.answer;
+  const { thumbnail, trigger, locked, rank, bases, steps, base_model, has_workflow } = use.answer;
   const facts = [`Rank ${rank}`, `${bases} bases`, steps && `${steps} steps`].filter(Boolean);
   const line = (text) => element("div.sba-line", { title: text }, text);
   const actions = [
@@ -49,6 +49,7 @@ function found(use) {
       "div.sba-column",
       {},
       triggerRow(trigger),
+      line(locked ? "Acts only on prompts with the trigger" : "Acts on every prompt"),
       line(facts.join(" · ")),
       line(`Base model: ${base_model || "not recorded"}`),
       element("div.sba-row", {}, ...actions),

@@ -1,9 +1,12 @@
-/** The text that SBA Dataset and SBA Save report. */
+/** The text that a node reports. */
 import { app } from "../../scripts/app.js";
 import { addWidget, element } from "./dom.js";
 import { placesOf } from "./graph.js";
 
+const reporting = new Set(); // the types of node
+
 export function addReport(node) {
+  reporting.add(node.comfyClass);
   const box = element("textarea.sba-report", {
     readOnly: true,
     placeholder: "The result appears here after a run.",
@@ -20,7 +23,7 @@ export function addReport(node) {
 
 /** ComfyUI keeps each tab's outputs, and builds its nodes anew. */
 export function restoreReports(outputs) {
-  for (const { node } of [...placesOf("SBADataset"), ...placesOf("SBASave")]) {
+  for (const { node } of [...reporting].flatMap((type) => [...placesOf(type)])) {
     node.showReport(outputs[node.graph === app.rootGraph ? node.id : `${node.graph.id}:${node.id}`]);
   }
 }

@@ -6,6 +6,7 @@ import { element } from "./dom.js";
 import { lookUpAfterLoading, refreshLists, watchLoaders } from "./loaders.js";
 import { addPanel, showRuns, watchRuns } from "./panel.js";
 import { addReport, restoreReports } from "./report.js";
+import { tell } from "./server.js";
 import { acceptSharedFiles, exportBundle } from "./sharing.js";
 
 /** What each node gains, and the room that it leaves for a picture. */
@@ -13,6 +14,9 @@ const NODES = {
   SBADataset: { additions: [acceptPictures, addReport], width: 420, room: 360 },
   SBATrain: { additions: [addPanel], width: 460, room: 60 },
   SBASave: { additions: [addReport], width: 420, room: 0 },
+  SBAInspect: { additions: [addReport], width: 460, room: 380 },
+  SBAExportLoRA: { additions: [addReport], width: 420, room: 30 },
+  SBAApply: { additions: [], width: 280, room: 0 },
   SBALoader: { additions: [addCard], width: 420, room: 0 },
 };
 const EXPORT = "SBA.ExportBundle";
@@ -23,6 +27,8 @@ function hideAdvanced(node) {
   const all = node.getLayoutWidgets;
   node.getLayoutWidgets = () => all.call(node).filter((w) => !w.advanced || node.showAdvanced);
 }
+
+api.addEventListener("sba.silent", ({ detail }) => tell("info", "Trigger not found", detail));
 
 app.registerExtension({
   name: "SBA",

@@ -15,7 +15,7 @@ from comfy.sdxl_clip import SDXLClipModel
 from comfy.weight_adapter import WeightAdapterBase
 from torch import Tensor
 
-from ...sba_core.adapter.attachment import Attachment
+from ...sba_core.adapter.attachment import Attachment, by_text
 from ...sba_core.adapter.stacked import UNetAdapter
 from ...sba_core.errors import SBAError
 from ...sba_core.training.backbone import Sampling, Text
@@ -70,6 +70,11 @@ def _as_patched(patcher: Any) -> Any:
     return _weights(patcher), others, patcher.forced_hooks
 
 
+def _literal(caption: str) -> str:
+    """The space changes no token, and keeps ComfyUI from looking for a file."""
+    return caption.replace("embedding:", "embedding :")
+
+
 def _differentiable_attention(_: Any, *args: Any, **kwargs: Any) -> Any:
     """Sage, flash and ComfyUI's chunked attention have no backward."""
     return attention_pytorch(*args, **kwargs)
@@ -78,7 +83,8 @@ def _differentiable_attention(_: Any, *args: Any, **kwargs: Any) -> Any:
 class ComfyBackbone:
     """Trains on the model's weights, LoRAs and SBAs. Patches that steer sampling are left out."""
 
-    def __init__(self, model: Any, clip: Any, vae: Any) -> None:
+    def __init__(self, model: Any, clip: Any, vae: Any = None) -> None:
+        """Without a VAE, it can do all but encode and paint."""
         self.name, self.unet = name_of(model), view_of_model(model)
         self.schedule = _schedule_of(model)
         self.device = model.load_device
@@ -86,12 +92,15 @@ class ComfyBackbone:
         check_differentiable(model)
         if not isinstance(getattr(clip, "cond_stage_model", None), SDXLClipModel):
             raise SBAError("The CLIP is missing or is not SDXL's pair of text encoders.")
-        self._model, self._clip, self._vae = model, clip, _computing_in_fp32(vae)
+        self._model, self._clip, self._vae = model, clip, vae and _computing_in_fp32(vae)
         self._decoder = vae  # in its own format, as VAE Decode uses it
 
     @cached_property
     def unet_identity(self) -> Identity:
-        adapters = [(w.adapter.layer_tensors(), w.strength) for w in adapters_on(self._model)]
+        adapters = [
+            (w.adapter.layer_tensors(), w.strength, *([w.lock.as_text()] if w.lock else []))
+            for w in adapters_on(self._model)
+        ]
         weights = _weights(self._model, "diffusion_model.")
         return identity(weights, adapters, list(self._model.injections))
 
@@ -112,11 +121,12 @@ class ComfyBackbone:
         latent = self._model.model.process_latent_in(self._vae.encode(pixels[None]).float())
         return latent[0]
 
+    def tokens(self, caption: str) -> list[int]:
+        chunks = self._clip.tokenize(_literal(caption), return_word_ids=True, disable_weights=True)
+        return [token for chunk in chunks["g"] for token, _, word in chunk if word]
+
     def encode_text(self, caption: str) -> Text:
-        # The space changes no token, and keeps ComfyUI from looking for a file.
-        return self.encode_prompt(
-            caption.replace("embedding:", "embedding :"), disable_weights=True
-        )
+        return self.encode_prompt(_literal(caption), disable_weights=True)
 
     @torch.inference_mode()
     def encode_prompt(self, prompt: str, **options: Any) -> Text:
@@ -156,8 +166,12 @@ class ComfyBackbone:
         model = self._model
         with patched(model, self.device if whole else model.offload_device), ExitStack() as earlier:
             for wrapper in adapters_on(model):  # a direct call of the UNet skips its wrappers
+                if wrapper.steering.is_timed:
+                    raise SBAError("An SBA Apply before this node must have no start, end or ramp.")
                 frozen = wrapper.adapter.copy().requires_grad_(False).to(self.device)
-                earlier.enter_context(Attachment(frozen, self.unet, wrapper.strength))
+                earlier.enter_context(
+                    Attachment(frozen, self.unet, wrapper.strength, by_text(wrapper.lock))
+                )
             yield
 
     def embed_time(self, timesteps: Tensor) -> Tensor:

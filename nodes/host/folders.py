@@ -15,8 +15,8 @@ PACK = Path(__file__).parents[2]
 _DEMO_MODEL = "demo/mini_sdxl"
 
 
-def _output() -> Path:
-    return Path(folder_paths.get_output_directory(), "sba")
+def _output(kind: str = "sba") -> Path:
+    return Path(folder_paths.get_output_directory(), kind)
 
 
 def installed() -> Path:
@@ -45,12 +45,12 @@ def adapter_names() -> list[str]:
     return [name.replace(os.sep, "/") for name in names if name.lower().endswith(SUFFIX)]
 
 
-def adapter_name(saved: Path) -> str:
-    return saved.relative_to(_output()).as_posix()
+def listed_name(saved: Path, kind: str = "sba") -> str:
+    return saved.relative_to(_output(kind)).as_posix()
 
 
-def new_adapter_path(name: str) -> Path:
-    """A numbered file in output/sba, under a name that no installed adapter would hide."""
+def new_path(name: str, kind: str = "sba") -> Path:
+    """A numbered file in output/`kind`, under a name that no installed one would hide."""
     parts = name.replace("\\", "/").removesuffix(".safetensors").split("/")
     if not all(part.strip(". ") and not FORBIDDEN.search(part) for part in parts):
         raise SBAError(
@@ -60,9 +60,9 @@ def new_adapter_path(name: str) -> Path:
     base = "/".join(parts)
     numbered = re.compile(rf"{re.escape(base)}_(\d+)[._]", re.IGNORECASE)
     # Uncached: ComfyUI holds its list still while a workflow runs.
-    installed = folder_paths.get_filename_list_("sba")[0]
+    installed = folder_paths.get_filename_list_(kind)[0]
     taken = [int(m[1]) for file in installed if (m := numbered.match(file.replace(os.sep, "/")))]
-    return _output() / f"{base}_{max(taken, default=0) + 1:05}.safetensors"
+    return _output(kind) / f"{base}_{max(taken, default=0) + 1:05}.safetensors"
 
 
 def models() -> dict[str, Path]:

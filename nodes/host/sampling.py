@@ -5,16 +5,23 @@ the UNet for the length of each call: no other branch of the graph ever sees it.
 """
 
 import logging
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
+from uuid import UUID
 
 import comfy.model_patcher
 import torch
 from comfy.patcher_extension import CallbacksMP, WrappersMP
 from comfy_api.torch_helpers.torch_compile import COMPILE_KEY
+from torch import Tensor
 
-from ...sba_core.adapter.attachment import Attachment
+from ...sba_core.adapter.attachment import Attachment, Opens, by_text
+from ...sba_core.adapter.lock import Lock
 from ...sba_core.adapter.stacked import UNetAdapter
-from .unet import linear_paths, view_of_unet
+from ...sba_core.adapter.steering import by_block, over_time
+from ...sba_core.settings import SteerSettings
+from .guidance import follow_positives
+from .unet import linear_paths, view_of_model, view_of_unet
 
 _KEY = "sba"
 
@@ -23,29 +30,82 @@ class SBA(torch.nn.ModuleList):
     """Takes the attributes that ComfyUI sets on what it loads, and names it in the log."""
 
 
+class _Plan(NamedTuple):
+    """For one run of a sampler."""
+
+    opened: dict[UUID, frozenset[Lock]]
+    noisiest: float  # timesteps
+    cleanest: float
+
+
 class AdapterWrapper:
     """Must have no `to` method: ComfyUI would call it with the model's dtype, even fp8."""
 
     def __init__(
-        self, model: Any, adapter: UNetAdapter, strength: float, paths: dict[str, str]
+        self,
+        model: Any,
+        source: UNetAdapter,
+        strength: float,
+        steering: SteerSettings,
+        on_silent: Callable[[UNetAdapter], None] | None,
     ) -> None:
-        self.adapter, self.strength, self._paths = adapter, strength, paths
+        self.source, self.adapter = source, by_block(source, steering)
+        self.strength, self.steering = strength, steering
+        self.lock = None if steering.force_open else source.lock
+        self._paths, self._on_silent, self._silent = linear_paths(model), on_silent, False
         self._patcher = comfy.model_patcher.CoreModelPatcher(
-            SBA([adapter]), model.load_device, model.offload_device
+            SBA([self.adapter]), model.load_device, model.offload_device
         )
 
     def models(self) -> list[Any]:
         """ComfyUI loads and unloads these along with the model, and counts their memory."""
         return [self._patcher]
 
+    def begin(self, plan: _Plan) -> None:
+        """Say when the lock shuts, and not again while it stays shut."""
+        silent = bool(self.lock) and not any(self.lock in locks for locks in plan.opened.values())
+        if silent and not self._silent and self._on_silent:
+            self._on_silent(self.source)
+        self._silent = silent
+
+    def _steered(self, x: Tensor, t: Tensor, options: dict[str, Any]) -> tuple[float, Opens | None]:
+        plan, uuids = options.get(_KEY) or _Plan({}, 999, 0), options.get("uuids", [None])
+        strength = self.strength
+        if self.steering.is_timed:
+            progress = (plan.noisiest - float(t[0])) / (plan.noisiest - plan.cleanest)
+            strength *= over_time(self.steering, min(max(progress, 0), 1))
+        if not self.lock or not all(uuid in plan.opened for uuid in uuids):
+            return strength, by_text(self.lock)
+        opened = [self.lock in plan.opened[uuid] for uuid in uuids]
+        if len(set(opened)) == 1:
+            return strength * opened[0], None
+        return strength, lambda _: torch.tensor(opened).repeat_interleave(len(x) // len(opened))
+
     def __call__(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
-        unet = executor.class_obj
-        with Attachment(self.adapter, view_of_unet(unet, self._paths), self.strength) as attached:
+        x, timesteps, _, _, _, options = args
+        strength, opens = self._steered(x, timesteps, options)
+        if strength == 0:
+            return executor(*args, **kwargs)
+        view = view_of_unet(unet := executor.class_obj, self._paths)
+        with Attachment(self.adapter, view, strength, opens) as attached:
             # The UNet's call is already under way, so its own two hooks would come too late.
             attached.before_unet(unet, args, kwargs)
             output = executor(*args, **kwargs)
             attached.after_unet(unet, args, output)
         return output
+
+
+def _planned(executor: Any, *args: Any, **kwargs: Any) -> Any:
+    """The guider's conditionings and options are its own copies for this run."""
+    guider = executor.class_obj
+    wrappers = adapters_on(guider.model_patcher)
+    opened = follow_positives(guider.conds, [w.lock for w in wrappers if w.lock])
+    noise = guider.model_patcher.get_model_object("model_sampling")
+    plan = _Plan(opened, *(float(noise.timestep(s)) for s in (noise.sigma_max, noise.sigma_min)))
+    for wrapper in wrappers:
+        wrapper.begin(plan)
+    guider.model_options["transformer_options"][_KEY] = plan
+    return executor(*args, **kwargs)
 
 
 def _eagerly(executor: Any, *args: Any, **kwargs: Any) -> Any:
@@ -59,16 +119,23 @@ def _say_if_compiled(model: Any) -> None:
         logging.warning("A model with an SBA runs uncompiled: TorchCompileModel has no effect.")
 
 
-def with_adapter(model: Any, adapter: UNetAdapter, strength: float = 1.0) -> Any:
-    paths = linear_paths(model)
-    adapter.check_fits(view_of_unet(model.model.diffusion_model, paths))
+def with_adapter(
+    model: Any,
+    adapter: UNetAdapter,
+    strength: float = 1.0,
+    steering: SteerSettings | None = None,
+    on_silent: Callable[[UNetAdapter], None] | None = None,
+) -> Any:
+    """`on_silent` is told when a sampler's prompts leave the adapter's lock shut."""
+    adapter.check_fits(view_of_model(model))
     adapted = model.clone()
     if strength != 0:
-        wrapper = AdapterWrapper(model, adapter, strength, paths)
+        wrapper = AdapterWrapper(model, adapter, strength, steering or SteerSettings(), on_silent)
         adapted.add_wrapper_with_key(WrappersMP.DIFFUSION_MODEL, _KEY, wrapper)
         adapted.set_model_patch(wrapper, _KEY)
         if not model.get_wrappers(WrappersMP.APPLY_MODEL, _KEY):
             adapted.add_wrapper_with_key(WrappersMP.APPLY_MODEL, _KEY, _eagerly)
+            adapted.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, _KEY, _planned)
             adapted.add_callback_with_key(CallbacksMP.ON_PRE_RUN, _KEY, _say_if_compiled)
     return adapted
 
@@ -80,7 +147,7 @@ def adapters_on(model: Any) -> list[AdapterWrapper]:
 def without_adapter(model: Any, adapter: UNetAdapter) -> Any:
     bare = model.clone()
     for wrapper in adapters_on(model):
-        if wrapper.adapter is adapter:
+        if wrapper.source is adapter:
             bare.get_wrappers(WrappersMP.DIFFUSION_MODEL, _KEY).remove(wrapper)
             bare.model_options["transformer_options"]["patches"][_KEY].remove(wrapper)
     return bare

@@ -4,15 +4,23 @@ import math
 import weakref
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from ..errors import SBAError
 from .call import AdapterCall
+from .lock import Lock
 from .stacked import UNetAdapter
 from .unet import CallInputs, UNetView
+
+Opens = Callable[[CallInputs], Tensor]  # [b]: the samples of a call that the adapter acts on
+
+
+def by_text(lock: Lock | None) -> Opens | None:
+    """Each sample by its own text."""
+    return (lambda inputs: lock.opens(cast(Tensor, inputs.context))) if lock else None
 
 
 def _no_call() -> AdapterCall | None:
@@ -22,12 +30,18 @@ def _no_call() -> AdapterCall | None:
 class Attachment:
     """Adapts every call of the UNet until `remove()`, or the end of a `with` block."""
 
-    def __init__(self, adapter: UNetAdapter, unet: UNetView, strength: float = 1.0) -> None:
+    def __init__(
+        self,
+        adapter: UNetAdapter,
+        unet: UNetView,
+        strength: float = 1.0,
+        opens: Opens | None = None,
+    ) -> None:
         if not math.isfinite(strength):
             raise SBAError(f"strength must be a finite number, not {strength}.")
         adapter.check_fits(unet)
         self.adapter, self.strength, self._unet = adapter, strength, unet
-        self._inputs = CallInputs()
+        self._inputs, self._opens = CallInputs(), opens
         self._t_emb = torch.empty(0)
         self._call: Callable[[], AdapterCall | None] = _no_call
         self._hooks = [
@@ -61,7 +75,7 @@ class Attachment:
         self._t_emb = t_emb
 
     def _before_text_mlp(self, _: nn.Module, args: tuple[Tensor, ...]) -> None:
-        context, t_emb, c_emb = self._inputs
+        context, t_emb, c_emb, _latents = self._inputs
         t_emb = self._t_emb if t_emb is None else t_emb
         c_emb = args[0][:, : self._unet.c_dim] if c_emb is None else c_emb
         samples = len(args[0])
@@ -70,7 +84,8 @@ class Attachment:
         self._call = lambda: call
 
     def _begin(self, z: Tensor, context: Tensor | None, dtype: torch.dtype) -> AdapterCall:
-        return AdapterCall(self.adapter, z, context, self.strength, dtype)
+        opened = self._opens(self._inputs) if self._opens else None
+        return AdapterCall(self.adapter, z, context, self.strength, dtype, opened)
 
     def _after_linear(
         self, group: int, position: int, _: nn.Module, args: tuple[Tensor, ...], y: Tensor

@@ -27,10 +27,14 @@ class AdapterCall:
         context: Tensor | None,
         strength: float,
         dtype: torch.dtype,
+        opened: Tensor | None = None,
     ) -> None:
+        """`opened` [b] is False for the samples that the adapter leaves exactly as they are."""
         self._groups, self._rank = adapter.by_source, adapter.rank
         centred = z - adapter.gate_centre.to(z.device)
         M = equation.mixing(centred, adapter.gate_weight, adapter.gate_bias, adapter.basis_bank)
+        if opened is not None:
+            M = M * opened.to(M).view(1, -1, 1, 1)
 
         self._down: list[Tensor] = []  # by group: [b, layers * r, in]
         sizes = [len(run) for run in adapter.by_input]
@@ -46,13 +50,13 @@ class AdapterCall:
 
         # The text is projected here, outside any checkpointed block, since every block reads it.
         self._projected = {
-            index: self._project(context, index)
+            index: self.project(context, index)
             for index, group in enumerate(self._groups)
             if context is not None and group[0].source == (context.shape[-1], CONTEXT)
         }
         self.unreached = set(self._up)
 
-    def _project(self, x: Tensor, group: int) -> _Projected:
+    def project(self, x: Tensor, group: int) -> _Projected:
         MA = self._down[group]
         return _Projected(x, equation.down(x.to(MA), MA).split(self._rank, dim=1))
 
@@ -66,7 +70,7 @@ class AdapterCall:
 
         transient = layer.source[1] != CONTEXT
         if transient and position == 0:
-            self._projected[group] = self._project(x, group)
+            self._projected[group] = self.project(x, group)
         shared = self._projected.get(group)
         if transient and position == len(layers) - 1:
             self._projected.pop(group, None)

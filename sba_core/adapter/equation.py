@@ -13,14 +13,20 @@ from torch import Tensor
 from ..errors import SBAError
 
 
-def mixing(z: Tensor, gate_weight: Tensor, gate_bias: Tensor, basis_bank: Tensor) -> Tensor:
-    """z [b, d], gate [n, k, d] and [n, k], bank [n, k, r, r] -> M [n, b, r, r], at least fp32."""
+def gate(z: Tensor, gate_weight: Tensor, gate_bias: Tensor) -> Tensor:
+    """z [b, d], gate [n, k, d] and [n, k] -> each basis's share [n, b, k], at least fp32."""
     dtype = torch.promote_types(gate_weight.dtype, torch.float32)
-    z, weight, bias, bank = (t.to(z.device, dtype) for t in (z, gate_weight, gate_bias, basis_bank))
+    z, weight, bias = (t.to(z.device, dtype) for t in (z, gate_weight, gate_bias))
     with torch.autocast(z.device.type, enabled=False):
         logits = F.linear(z, weight.flatten(0, 1), bias.flatten()).unflatten(1, bias.shape)
-        alpha = logits.softmax(-1).transpose(0, 1)  # [n, b, k]
-        return torch.bmm(alpha, bank.flatten(2)).unflatten(2, bank.shape[2:])
+        return logits.softmax(-1).transpose(0, 1)
+
+
+def mixing(z: Tensor, gate_weight: Tensor, gate_bias: Tensor, basis_bank: Tensor) -> Tensor:
+    """bank [n, k, r, r] -> M [n, b, r, r]."""
+    alpha = gate(z, gate_weight, gate_bias)
+    with torch.autocast(z.device.type, enabled=False):
+        return torch.bmm(alpha, basis_bank.to(alpha).flatten(2)).unflatten(2, basis_bank.shape[2:])
 
 
 def fold(M: Tensor, lora_A: Tensor, dtype: torch.dtype) -> Tensor:

@@ -13,6 +13,7 @@ from safetensors.torch import save
 
 from ..errors import SBAError
 from ..files import write_whole
+from . import lock
 from .layer import TENSOR_NAMES
 from .stacked import UNetAdapter
 
@@ -58,6 +59,8 @@ def _opened(path: Path, name: str = "") -> Iterator[tuple[Any, Header]]:
         with safe_open(path, framework="pt") as file:
             metadata, keys = file.metadata() or {}, file.keys()
             _check_kind(metadata, keys)
+            if lock.KEY in metadata:
+                lock.Lock.from_text(metadata[lock.KEY])
             layers = _checked_layers({key: file.get_slice(key) for key in keys})
             bases, rank, _ = file.get_slice(f"{layers[0]}.sba.basis_bank").get_shape()
             yield file, Header(metadata, layers, rank, bases)

@@ -11,6 +11,7 @@ from ..errors import SBAError
 from ..optim.adalite import StackedParameter
 from ..settings import AdapterSettings
 from .layer import initial_tensors
+from .lock import KEY, Lock
 from .unet import UNetView, select_layers
 
 LayerTensors = Mapping[str, Mapping[str, Tensor]]  # layer name -> tensor name -> tensor
@@ -88,6 +89,15 @@ class UNetAdapter(nn.Module):
     @property
     def rank(self) -> int:
         return self.basis_bank.shape[-1]
+
+    @property
+    def bases(self) -> int:
+        return self.basis_bank.shape[1]
+
+    @property
+    def lock(self) -> "Lock | None":
+        text = self.metadata.get(KEY)
+        return None if text is None else Lock.from_text(text)
 
     @torch.no_grad()
     def layer_tensors(self) -> dict[str, dict[str, Tensor]]:

@@ -20,6 +20,7 @@ class CallInputs(NamedTuple):
     context: Tensor | None = None
     t_emb: Tensor | None = None
     c_emb: Tensor | None = None
+    latents: Tensor | None = None
 
 
 @dataclass(frozen=True)

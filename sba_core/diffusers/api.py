@@ -1,6 +1,7 @@
 """The article's API, on a diffusers UNet."""
 
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 
 from ..adapter.attachment import Attachment
 from ..adapter.call import AdapterCall
+from ..adapter.lock import Lock
 from ..adapter.stacked import UNetAdapter
 from ..adapter.unet import CallInputs, UNetView
 from ..errors import SBAError
@@ -31,7 +33,7 @@ def _read_call(
     **__: Any,
 ) -> CallInputs:
     added = added_cond_kwargs or {}
-    return CallInputs(encoder_hidden_states, added.get("sba_t_emb"), added.get("sba_c_emb"))
+    return CallInputs(encoder_hidden_states, added.get("sba_t_emb"), added.get("sba_c_emb"), sample)
 
 
 def view_of(unet: Any) -> UNetView:
@@ -103,6 +105,22 @@ def configure_sba_optimizer(
     return make_optimizer(adapters, TrainSettings(lr=lr, lr_gate=lr_gate))
 
 
-def apply_adapter(unet: nn.Module, adapter: UNetAdapter, strength: float = 1.0) -> Attachment:
+def _with_guidance(lock: Lock, inputs: Any) -> Tensor:
+    """A pipeline's batch is the negative prompts and then the positive, on the same latents.
+
+    Each negative follows its positive, or guidance would multiply the adapter's effect.
+    """
+    opened = lock.opens(inputs.context)
+    if len(opened) % 2:
+        return opened
+    (first, second), (negative, positive) = inputs.latents.flatten(1).chunk(2), opened.chunk(2)
+    return torch.cat([negative | positive & (first == second).all(1), positive])
+
+
+def apply_adapter(
+    unet: nn.Module, adapter: UNetAdapter, strength: float = 1.0, force_open: bool = False
+) -> Attachment:
     """Use the adapter in every call of the UNet, until the returned handle's `remove()`."""
-    return _Following(adapter, view_of(unet), strength)
+    lock = None if force_open else adapter.lock
+    opens = partial(_with_guidance, lock) if lock else None
+    return _Following(adapter, view_of(unet), strength, opens)

@@ -17,10 +17,10 @@ from ..adapter.stacked import UNetAdapter
 from ..errors import SBAError
 from ..frozen.weights import lend
 from ..settings import DTYPES, ModelSettings
+from ..training import euler
 from ..training.backbone import Sampling, Text
 from ..training.identity import Identity, identity
 from ..training.objective import NoiseSchedule
-from . import euler
 from .api import view_of
 from .layout import check_sdxl_folder, weights_variant
 
@@ -108,10 +108,13 @@ class DiffusersBackbone:
         latent = self._vae.encode(image).latent_dist.mode()[0]
         return latent * float(self._vae.config.scaling_factor)
 
+    def tokens(self, caption: str) -> list[int]:
+        return self._tokenizer(caption, verbose=False, add_special_tokens=False).input_ids
+
     def encode_text(self, caption: str) -> Text:
         self._load_only(*self._encoders)
         # One tokenizer for both encoders, as in ComfyUI: the second would read "!" as padding.
-        first, *words, last = self._tokenizer(caption, verbose=False).input_ids
+        words, (first, last) = self.tokens(caption), self._tokenizer("").input_ids
         chunks = [words[at : at + _CHUNK] for at in range(0, len(words) or 1, _CHUNK)]
         outputs = []
         for encoder, pad in zip(self._encoders, self._pads, strict=True):
@@ -136,9 +139,9 @@ class DiffusersBackbone:
         self._load_only()
         with ExitStack() as undo:
             lend(undo, self.unet, self.device, self.dtype)
-            if adapter:
+            if adapter and (not (lock := adapter.lock) or lock.opens(positive.context[None])):
                 undo.enter_context(Attachment(adapter.to(self.device), self.unet))
-            latent = euler.sample(self, positive, negative, how, tick)
+            latent = euler.sample(self, positive, negative, how, lambda _: tick())
         self._load_only(self._vae)
         with torch.no_grad():
             image = self._vae.decode(latent / self._vae.config.scaling_factor)

@@ -25,6 +25,8 @@ class Adalite(torch.optim.Optimizer):
     With `fused=True` each parameter is updated, and its gradient freed, during `backward()`.
     The weights are the same as with `step()`, but nothing can read, accumulate, clip or
     unscale the gradients first.
+
+    With `whiten=True` each matrix's gradient first has its singular values evened out.
     """
 
     # As in torch's fused optimizers: while this scalar is not 0, an update changes no tensor.
@@ -42,6 +44,7 @@ class Adalite(torch.optim.Optimizer):
         rms_clip: bool = True,
         trust_ratio: bool = True,
         fused: bool = False,
+        whiten: bool = False,
     ) -> None:
         if not (lr >= 0 and eps > 0 and weight_decay >= 0 and beta_decay > 0 and 0 <= momentum < 1):
             raise ValueError(
@@ -59,6 +62,7 @@ class Adalite(torch.optim.Optimizer):
             "centralize": centralize,
             "rms_clip": rms_clip,
             "trust_ratio": trust_ratio,
+            "whiten": whiten,
         }
         super().__init__(params, defaults)
 
@@ -105,7 +109,7 @@ class Adalite(torch.optim.Optimizer):
         if not isinstance(p, StackedParameter):
             theta, g = torch.atleast_1d(theta)[None], torch.atleast_1d(g)[None]
         before = dict(state)
-        m = _direction(theta, g, state, group)
+        m = _direction(theta, _whitened(g) if group["whiten"] and g.ndim == 3 else g, state, group)
         if self.found_inf is not None:
             skip = self.found_inf.bool()
             for key in state.keys() - {"step"}:
@@ -118,6 +122,26 @@ def _step_in_backward(owner: weakref.ref[Adalite], group: int, p: Tensor) -> Non
     if (optimizer := owner()) is not None:
         optimizer._update(p, optimizer.param_groups[group])
         p.grad = None
+
+
+def _whitened(g: Tensor) -> Tensor:
+    """[n, rows, columns], with its singular values evened out by Muon's Newton-Schulz steps.
+
+    A low-rank factor's gradient lies mostly along one or two directions, and the rest of its rank
+    would hardly learn. The norm is kept, or a batch of one would lose its loss's weight.
+    """
+
+    def norm(x: Tensor) -> Tensor:
+        return torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp_(min=1e-18)
+
+    tall, size = g.shape[1] > g.shape[2], norm(g)
+    x = (g.mT if tall else g) / size
+    with torch.autocast(g.device.type, enabled=False):
+        for _ in range(4):
+            gram = x @ x.mT
+            x = x.baddbmm(gram.baddbmm(gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+    x *= size / norm(x)
+    return x.mT if tall else x
 
 
 def _direction(theta: Tensor, g: Tensor, state: dict[str, Any], group: dict[str, Any]) -> Tensor:

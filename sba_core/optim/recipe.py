@@ -20,8 +20,10 @@ def make_optimizer(
     groups: list[dict[str, Any]] = [{"params": rest}, {"params": gates, "lr": settings.lr_gate}]
     if settings.optimizer == "adamw":
         return torch.optim.AdamW(groups, settings.lr, fused=True)  # only this one obeys found_inf
-    preset = ADAPTER_PRESET if settings.optimizer == "adalite" else {}
-    return Adalite(groups, settings.lr, **preset)
+    if settings.optimizer == "adalite_published":
+        return Adalite(groups, settings.lr)
+    groups[0]["whiten"] = True
+    return Adalite(groups, settings.lr, **ADAPTER_PRESET)
 
 
 def rate_factor(done: int, settings: TrainSettings) -> float:

@@ -8,6 +8,7 @@ from typing import Any
 
 from PIL import Image
 
+from ..adapter import lock
 from ..adapter.file import read_header
 
 _LONGEST = 1000  # characters
@@ -33,6 +34,7 @@ def card_of(path: Path) -> dict[str, Any]:
     return {
         "thumbnail": _thumbnail(header.metadata.get("modelspec.thumbnail", "")),
         "trigger": trigger,
+        "locked": lock.KEY in header.metadata,
         "rank": header.rank,
         "bases": header.bases,
         "base_model": base,

@@ -51,6 +51,9 @@ class Backbone(Protocol):
     def encode_image(self, pixels: Tensor) -> Tensor:
         """[h, w, 3] in [0, 1] -> the scaled latent [4, h / 8, w / 8], computed in fp32."""
 
+    def tokens(self, caption: str) -> list[int]:
+        """The ids of its words, without the marks for the start, the end and padding."""
+
     def encode_text(self, caption: str) -> Text:
         """The caption as literal text, in chunks of 75 tokens."""
 

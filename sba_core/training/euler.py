@@ -5,14 +5,16 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ..training.backbone import Backbone, Sampling, Text
+from .backbone import Backbone, Sampling, Text
+
+Call = tuple[tuple[Tensor, ...], Tensor]  # the arguments of `predict`, and its answer
 
 _LEAST_SIGNAL = 4.8973451890853435e-08  # ComfyUI's stand-in for a terminal SNR of zero
 
 
 @torch.no_grad()
 def sample(
-    backbone: Backbone, positive: Text, negative: Text, how: Sampling, tick: Callable[[], None]
+    backbone: Backbone, positive: Text, negative: Text, how: Sampling, seen: Callable[[Call], None]
 ) -> Tensor:
     """The scaled latent, [1, 4, h, w]. The UNet must be on the backbone's device."""
     (width, height), schedule, device = how.size, backbone.schedule, backbone.device
@@ -25,16 +27,17 @@ def sample(
     def predict(noisy: Tensor, t: int, text: Text) -> Tensor:
         inputs = (part.to(device, backbone.dtype) for part in (noisy, *(p[None] for p in text)))
         noisy, context, pooled = inputs
-        return backbone.predict(noisy, torch.tensor([t], device=device), context, pooled, sizes)
+        arguments = noisy, torch.tensor([t], device=device), context, pooled, sizes
+        seen((arguments, answer := backbone.predict(*arguments).float()))
+        return answer
 
     generator = torch.Generator().manual_seed(how.seed)
     x = torch.randn(1, 4, height // 8, width // 8, generator=generator).to(device)
     x *= (1 + sigmas[0] ** 2) ** 0.5
     for t, sigma, following in zip(timesteps, sigmas, sigmas[1:], strict=False):
         alpha = (1 + sigma**2) ** -0.5
-        unguided, guided = (predict(alpha * x, t, text).float() for text in (negative, positive))
+        unguided, guided = (predict(alpha * x, t, text) for text in (negative, positive))
         answer = unguided.lerp(guided, how.cfg)
         noise = alpha * (answer + sigma * alpha * x) if schedule.v_prediction else answer
         x = x + (following - sigma) * noise
-        tick()
     return x

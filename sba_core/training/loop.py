@@ -116,8 +116,10 @@ class Trainer:
         generator = torch.Generator().manual_seed(seed)
 
         def drawn(draws: list[Draw]) -> Batch:
-            t = torch.randint(timesteps.start, timesteps.stop, (len(draws),), generator=generator)
-            samples = [draw.read() for draw in draws]
+            evenly = bool(settings.min_snr)  # which asks for the opposite
+            t, weights = self._backbone.schedule.draw(timesteps, len(draws), generator, evenly)
+            pairs = zip(draws, weights.tolist(), strict=True)
+            samples = [draw._replace(weight=draw.weight * w).read() for draw, w in pairs]
             return noised(
                 self._backbone, samples, t, generator, settings.noise_offset, settings.min_snr
             )

@@ -2,9 +2,12 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from ..errors import SBAError
+
+_LEAN = 1.5
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,17 @@ class NoiseSchedule:
         """The timesteps of a range that is given out of 1,000."""
         start = least * len(self) // 1000
         return range(start, max(start + 1, (most + 1) * len(self) // 1000))
+
+    def draw(
+        self, span: range, count: int, generator: torch.Generator, evenly: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        """Timesteps, and weights under which their expected loss is that of an even draw.
+
+        Epsilon's loss can fall most where there is little noise, so more are drawn there.
+        """
+        lean = 1.0 if evenly or self.v_prediction else _LEAN
+        u = torch.rand(count, generator=generator, dtype=torch.float64)
+        return span.start + (len(span) * u**lean).long(), (lean * u ** (lean - 1)).float()
 
     def min_snr_weights(self, t: Tensor, gamma: float) -> Tensor:
         """min(SNR, gamma) on the clean picture's error (Hang et al., 2023), put on the target's."""

@@ -71,6 +71,7 @@ class Record:
     def adapter(self, weights: Tensors | None = None) -> UNetAdapter:
         """By default the latest. It is folded as in a file, so that both give the same pixels."""
         (adapter := self._start.copy()).load_state_dict(weights or result_of(self.state))
+        adapter.metadata = self.metadata
         return adapter.copy()
 
     def keep(self, adapter: UNetAdapter, step: int, ending: str = "") -> Path:

@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 from PIL import Image
 
+from ..adapter import lock
 from ..adapter.stacked import UNetAdapter
 from ..data.dataset import Dataset
 from ..errors import SBAError
@@ -20,6 +21,7 @@ from .backbone import Backbone
 from .encoding import encoded
 from .fitting import fitted
 from .identity import fingerprint
+from .locking import lock_text
 from .loop import NAN_REMEDY, Trainer
 from .metadata import describe_run
 from .order import mean_batch_size
@@ -134,6 +136,7 @@ class Run:
             unseen = held.enter_context(encoded(backbone, self._held_out.plain(), 1, listener))
         for note in dict.fromkeys([*data.left_out, *unseen.left_out]):
             self._note(note)
+        self._lock(listener)
         size, record = mean_batch_size(data, settings.batch_size), self._record
         validator = Validator(backbone, unseen.items, settings, size, use_all=unseen is not data)
         record.previews = Previews(backbone, data, self._watch, settings.steps, self.folder)
@@ -148,6 +151,21 @@ class Run:
                 )
             record.previews.paint(record.done, record.adapter, listener)
         return record.previews
+
+    def _lock(self, listener: Listener) -> None:
+        """Training itself is unlocked, so that an open lock gives just what was trained."""
+        metadata, source = self._record.metadata, self._dataset
+        if not (self._watch.lock_to_trigger and (trigger := metadata["sba_trigger"])):
+            return
+        store = source.store if isinstance(source, Dataset) else None
+        if text := lock_text(self._backbone, trigger, store, listener):
+            metadata[lock.KEY] = text
+            self._note(f"Locked to {trigger!r}: prompts without it, previews too, are not changed.")
+        else:
+            self._note(
+                f"Not locked: the text encoders do not set {trigger!r} apart well enough. The "
+                "adapter will act on every prompt. A rarer trigger may lock."
+            )
 
     @contextmanager
     def _trainer(self, data: Encoded) -> Iterator[Trainer]:

@@ -1,0 +1,1 @@
+"""How well an SBA learns beside a LoRA, on the miniature."""

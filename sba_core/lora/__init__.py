@@ -1,0 +1,1 @@
+"""The nearest ordinary LoRA to an adapter, for tools that cannot load an SBA."""

@@ -1,0 +1,85 @@
+"""Writing an adapter's nearest LoRA, under kohya's key names."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+import torch
+from safetensors.torch import save
+
+from ..adapter.stacked import UNetAdapter
+from ..data.captions import with_trigger
+from ..errors import SBAError
+from ..files import write_whole
+from ..progress import Listener, ignore
+from ..settings import ExportSettings
+from ..training.backbone import Backbone
+from ..training.phrases import mentions
+from .fit import fit_lora
+
+_KEPT = ("title", "date", "resolution", "prediction_type", "trigger_phrase", "thumbnail")
+_LAYER = re.compile(r"(down|up|mid)_blocks?(?:\.(\d+))?\.(attentions|resnets)\.(\d+)\.(.*)")
+
+
+def kohya_names(layers: Iterable[str], of_unet: Iterable[str]) -> dict[str, str]:
+    """kohya names SDXL's layers as its checkpoint does, which counts blocks straight on."""
+    to_a_level = 1 + sum(name.startswith("down_blocks.0.resnets.") for name in of_unet)
+    names = {}
+    for layer in layers:
+        if not (found := _LAYER.fullmatch(layer)):
+            raise SBAError(f"A LoRA has no place for this adapter's layer {layer}.")
+        side, level, kind, place, rest = found.groups()
+        inner = int(kind == "attentions")
+        if side == "mid":
+            block = f"middle_block.{2 * int(place) + inner}"
+        else:
+            number = int(level) * to_a_level + int(place) + (side == "down")
+            block = f"{'input' if side == 'down' else 'output'}_blocks.{number}.{inner}"
+        path = f"{block}.{rest.replace('time_emb_proj', 'emb_layers.1')}"
+        names[layer] = "lora_unet_" + path.replace(".", "_")
+    return names
+
+
+def _size(adapter: UNetAdapter, side: int) -> tuple[int, int]:
+    trained = re.fullmatch(r"(\d{2,4})x(\d{2,4})", adapter.metadata.get("modelspec.resolution", ""))
+    sides = map(int, trained.groups()) if trained and not side else [side or 1024] * 2
+    width, height = (min(max(each, 64), 4096) // 8 * 8 for each in sides)
+    return width, height
+
+
+def export_lora(
+    backbone: Backbone,
+    adapter: UNetAdapter,
+    path: Path,
+    settings: ExportSettings,
+    listener: Listener = ignore,
+) -> str:
+    """Write it, and say how near it is."""
+    prompt, trigger = settings.prompt, adapter.metadata.get("sba_trigger", "")
+    prompt = prompt if mentions(prompt, trigger) else with_trigger(prompt, trigger)
+    names = kohya_names((layer.name for layer in adapter.layers), backbone.unet.linears)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    size = _size(adapter, settings.size)
+    lora, error = fit_lora(backbone, adapter, prompt, size, settings, listener)
+    tensors: dict[str, torch.Tensor] = {}
+    for layer, (down, up) in lora.items():
+        parts = {"lora_down.weight": down, "lora_up.weight": up}
+        parts["alpha"] = torch.tensor(float(adapter.rank))
+        tensors |= {f"{names[layer]}.{part}": tensor for part, tensor in parts.items()}
+    kept = (f"modelspec.{key}" for key in _KEPT)
+    metadata = {
+        **{key: adapter.metadata[key] for key in kept if key in adapter.metadata},
+        "modelspec.sai_model_spec": "1.0.1",
+        "modelspec.architecture": "stable-diffusion-xl-v1-base/lora",
+        "modelspec.implementation": "ComfyUI-SBA",
+        "ss_network_module": "networks.lora",
+        "ss_network_dim": str(adapter.rank),
+        "ss_network_alpha": str(adapter.rank),
+        "sba_export_error": f"{error:.4f}",
+    }
+    write_whole(path, save(tensors, metadata))
+    lines = [
+        f"Saved {path.name}",
+        f"Its effect differs from the adapter's by {error:.0%}, on a new picture of this prompt.",
+    ]
+    return "\n".join(lines + ["A LoRA has no lock: it acts on every prompt."] * bool(adapter.lock))
