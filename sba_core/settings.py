@@ -390,4 +390,4 @@ class ExportSettings(Settings):
     )
     pictures: int = _setting(2, "How many it is fitted on.", between=(1, 64), advanced=True)
     steps: int = _setting(12, "Sampler steps for each.", between=(2, 100), advanced=True)
-    cfg: float = _setting(7.0, "Their guidance.", between=(1.0, 30.0), step=0.1, advanced=True)
+    cfg: float = _setting(3.0, "Their guidance.", between=(1.0, 30.0), step=0.1, advanced=True)

@@ -5,7 +5,7 @@ import re
 import torch
 from PIL import Image
 from safetensors.torch import load_file
-from support import MINI, locked_adapter, random_adapter, unet_inputs
+from support import MINI, load_in_comfyui, locked_adapter, random_adapter, unet_inputs
 from torch.testing import assert_close
 
 from harness.checkpoints import SDXL_UNET
@@ -56,7 +56,7 @@ def test_fitting_in_several_turns_gives_the_same_lora(new_pipeline, unet, monkey
     assert seen[-1].done == seen[-1].total > seen[0].total
 
 
-def test_diffusers_loads_the_lora_that_was_measured(new_pipeline, pipeline, tmp_path):
+def test_both_hosts_load_the_lora_that_was_measured(new_pipeline, pipeline, tmp_path):
     adapter, path = random_adapter(pipeline.unet, **EVERYWHERE), tmp_path / "lora.safetensors"
     export_lora(DiffusersBackbone(new_pipeline(), CPU), adapter, path, QUICK)
     backbone = DiffusersBackbone(new_pipeline(), CPU)
@@ -67,6 +67,17 @@ def test_diffusers_loads_the_lora_that_was_measured(new_pipeline, pipeline, tmp_
     pipeline.load_lora_weights(path)
     assert_close(pipeline.unet(**unet_inputs()).sample, expected, rtol=1e-4, atol=1e-4)
     assert not torch.allclose(base, expected, atol=1e-2)
+
+    model, clip, _ = load_in_comfyui()
+    with torch.inference_mode():
+        model, _ = import_comfyui().sd.load_lora_for_models(model, None, load_file(path), 1.0, 0)
+    theirs, given = (
+        import_from_pack("nodes.host.backbone").ComfyBackbone(model, clip),
+        unet_inputs(),
+    )
+    *arguments, added = given.values()
+    with theirs.denoising(whole=True), torch.inference_mode():
+        assert_close(theirs.predict(*arguments, *added.values()), expected, rtol=1e-3, atol=1e-3)
 
 
 def test_the_picture_shows_the_gates_that_sampling_uses(new_backbone, unet):

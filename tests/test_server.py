@@ -135,10 +135,9 @@ def test_three_nodes_train_and_the_loader_gives_the_same_picture(server, base):
     trigger = graph.add("PreviewAny", source=loader[2])
     assert server.run(graph)[trigger.id]["text"] == ["zwx"]
     direct, loaded = latents(server, graph, *(sample(graph, m[0], "zwx") for m in (node, loader)))
-    assert base_is_unchanged(server, base)
-    (base,) = latents(server, graph, sample(graph, graph.model, "zwx"))
+    (bare,) = latents(server, graph, sample(graph, graph.model, "zwx"))
     assert torch.equal(direct, loaded)
-    assert not torch.allclose(direct, base, atol=0.01)
+    assert not torch.allclose(direct, bare, atol=0.01)
     assert list(path.parent.glob("*.safetensors")) == [path]  # queuing again did not train again
     assert base_is_unchanged(server, base)
 

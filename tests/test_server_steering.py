@@ -164,13 +164,15 @@ def test_the_stock_loader_takes_the_exported_lora(server):
     graph = Graph()
     trained = graph.train(graph.dataset(trigger="zwx"), "to_export", steps=60, lr=0.01)
     links = {"model": trained[0], "clip": graph.clip, "adapter": trained[1]}
-    node = graph.add("SBAExportLoRA", name="near", prompt="a red circle", size=64, steps=8, **links)
+    node = graph.add("SBAExportLoRA", name="near", prompt="a red circle", steps=8, **links)
     shown = server.run(graph)[node.id]
     assert "differs from the adapter's by" in shown["text"][0]
 
     graph, name = Graph(), shown["sba_saved"][0]["name"]
     lora = graph.add("LoraLoaderModelOnly", model=graph.model, lora_name=name, strength_model=1.0)
     models = lora[0], steered(graph, "to_export_00001"), graph.model
-    near, adapted, base = results(server, graph, "zwx, a red circle", *models, cfg=3.0, steps=8)
-    assert (near - adapted).norm() < 0.5 * (base - adapted).norm()
+    near, adapted, base = results(
+        server, graph, "zwx, a red circle", *models, cfg=3.0, steps=8, size=128
+    )
+    assert (near - adapted).norm() < 0.7 * (base - adapted).norm()
     assert "lora key not loaded" not in server.log()

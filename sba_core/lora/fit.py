@@ -1,9 +1,9 @@
 """An adapter's layer adds B SiLU(M A x). Its nearest LoRA is B C x, with C by least squares.
 
-The x are the layer's real inputs while the adapter makes pictures of a prompt.
+The x are the layer's real inputs for the adapter's own pictures of a prompt, noised as in training.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import count
@@ -21,7 +21,9 @@ from ..frozen.weights import lend
 from ..progress import Listener, Progress, ignore
 from ..settings import ExportSettings
 from ..training import euler
-from ..training.backbone import Backbone, Sampling
+from ..training.backbone import Backbone, Sampling, Text
+from ..training.samples import Sample
+from ..training.step import noised
 
 _ROOM = 600_000_000  # bytes of covariances at a time. SDXL's come to 2.2 GB
 _RIDGE = 0.02
@@ -85,6 +87,21 @@ def _turns(adapter: UNetAdapter) -> list[list[int]]:
     return turns
 
 
+def _noised_again(
+    backbone: Backbone, latents: list[Tensor], positive: Text, negative: Text, count: int
+) -> Iterator[Sequence[Tensor]]:
+    """Arguments for `predict`. A third have the negative prompt, which a LoRA acts on too."""
+    generator, span = torch.Generator().manual_seed(0), range(len(backbone.schedule))
+    for latent in latents:
+        sides = [8.0 * side for side in latent.shape[1:]]
+        for number, t in enumerate(backbone.schedule.draw(span, count, generator)[0]):
+            text = Text(
+                *(part.to(backbone.dtype) for part in (positive if number % 3 else negative))
+            )
+            sample = Sample(latent, text, torch.tensor([*sides, 0, 0, *sides]))
+            yield noised(backbone, [sample], t[None], generator)[:5]
+
+
 @contextmanager
 def applied(lora: LoRA, unet: UNetView) -> Iterator[None]:
     def add(down: Tensor, up: Tensor, _: nn.Module, args: tuple[Tensor, ...], y: Tensor) -> Tensor:
@@ -110,36 +127,37 @@ def fit_lora(
     adapter.check_fits(backbone.unet)
     texts = backbone.encode_prompt(prompt), backbone.encode_prompt("")
     adapter, turns, each = adapter.copy(), _turns(adapter), 2 * settings.steps
-    ticks, total = count(1), each * (settings.pictures * len(turns) + 3)
+    ticks, total = count(1), each * (settings.pictures * (len(turns) + 1) + 3)
 
     def tick() -> None:
         listener(Progress("Fitting a LoRA", next(ticks), total))
 
-    def calls_for(seed: int) -> list[euler.Call]:
+    def sampled(seed: int) -> tuple[Tensor, list[euler.Call]]:
         calls: list[euler.Call] = []
 
         def keep(call: euler.Call) -> None:
             calls.append(call)
             tick()
 
-        euler.sample(backbone, *texts, Sampling(size, seed, settings.steps, settings.cfg), keep)
-        return calls
+        how = Sampling(size, seed, settings.steps, settings.cfg)
+        with Attachment(adapter, backbone.unet):
+            return euler.sample(backbone, *texts, how, keep), calls
 
-    def answers(calls: list[euler.Call]) -> Iterator[Tensor]:
-        for inputs, _ in calls:
+    def answers(inputs: Iterable[Sequence[Tensor]]) -> list[Tensor]:
+        found = []
+        for arguments in inputs:
+            found.append(backbone.predict(*arguments).float())
             tick()
-            yield backbone.predict(*inputs).float()
+        return found
 
     backbone.make_room()
     with backbone.denoising(whole=True), ExitStack() as undo:
         lend(undo, unet := backbone.unet, backbone.device, backbone.dtype)
-        tensors, lora, calls = adapter.to(backbone.device).layer_tensors(), {}, list[euler.Call]()
+        tensors, lora = adapter.to(backbone.device).layer_tensors(), {}
+        pictures = [sampled(seed)[0][0].cpu() for seed in range(settings.pictures)]
         for groups in turns:
             with (gathering := _Gathering(adapter, unet, groups)):
-                if calls:
-                    list(answers(calls))
-                else:
-                    calls = [call for seed in range(settings.pictures) for call in calls_for(seed)]
+                answers(_noised_again(backbone, pictures, *texts, each))
             for group in groups:
                 layers, sums = adapter.by_source[group], gathering.sums.pop(group)
                 if not sums.isfinite().all():
@@ -147,10 +165,8 @@ def fit_lora(
                 for layer, C in zip(layers, _solve(sums, layers, tensors), strict=True):
                     lora[layer.name] = _balanced(C, tensors[layer.name]["lora_B"].to(C))
 
-        with Attachment(adapter, unet):
-            calls = calls_for(settings.pictures)
-        adapted = torch.cat([answer for _, answer in calls])
-        base = torch.cat(list(answers(calls)))
+        inputs, outputs = zip(*sampled(settings.pictures)[1], strict=True)
+        adapted, base = torch.cat(outputs), torch.cat(answers(inputs))
         with applied(lora, unet):
-            near = torch.cat(list(answers(calls)))
+            near = torch.cat(answers(inputs))
     return Fitted(lora, float((near - adapted).norm() / (adapted - base).norm().clamp(min=1e-30)))
