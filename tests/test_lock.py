@@ -8,6 +8,7 @@ from support import DATASET, fit, locked_adapter, read, same_weights
 
 from sba_core import SBAError, apply_adapter, load_adapter, save_adapter
 from sba_core.adapter.lock import KEY, Lock
+from sba_core.privacy import metadata_without_paths
 from sba_core.training.locking import make_lock
 
 WITH = ("zwx", "a red circle, ZWX", "a zwx square on a black background", "a circle, " * 40 + "zwx")
@@ -43,6 +44,16 @@ def test_tokens_match_in_order_and_within_the_gap():
 
     assert [score(0, 2, 0, 1), score(0, 1, 0), score(0, 0, 2, 1)] == [1, 0, 0]
     assert [score(1, 0, 1), score(1, 0, 2, 1), score(1, 0, 2, 2, 1)] == [1, 1, 0]
+
+
+def test_a_zeroed_prompt_opens_nothing():
+    assert not Lock(torch.ones(1, 4), 0).opens(torch.zeros(1, 77, 3))
+
+
+def test_no_lock_is_taken_for_a_path():
+    for _ in range(300):
+        metadata = {KEY: Lock(torch.randn(4, 65), 0).as_text()}
+        assert metadata_without_paths(metadata) == metadata
 
 
 def test_a_run_locks_by_default_without_changing_what_it_trains(new_backbone, tmp_path):

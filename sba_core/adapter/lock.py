@@ -4,8 +4,8 @@ It reads the text's tokens one by one. The pooled vector, which the gates read, 
 too much to be trusted with this.
 """
 
-import base64
 import json
+from base64 import urlsafe_b64decode, urlsafe_b64encode
 from dataclasses import dataclass
 
 import numpy as np
@@ -31,7 +31,9 @@ class Lock:
             raise SBAError("This adapter's lock was made for another model's text encoders.")
         probes = self.probes.to(context.device)
         with torch.autocast(context.device.type, enabled=False):
-            match, *later = F.linear(context.float(), probes[:, :-1], probes[:, -1]).unbind(-1)
+            found = F.linear(context.float(), probes[:, :-1], probes[:, -1])
+        # An empty negative prompt is often all zeros, which no probe has seen.
+        match, *later = (found * context.ne(0).any(-1, keepdim=True)).unbind(-1)
         for scores in later:
             before = F.pad(match, (self.gap + 1, -1), value=-torch.inf)
             match = torch.minimum(scores, before.unfold(1, self.gap + 1, 1).amax(-1))
@@ -41,7 +43,8 @@ class Lock:
         return self.score(context) > THRESHOLD
 
     def as_text(self) -> str:
-        rows = [base64.b64encode(row.numpy().astype("<f4")).decode() for row in self.probes]
+        """Without slashes, or it might be taken for a path and removed from a bundle."""
+        rows = [urlsafe_b64encode(row.numpy().astype("<f4")).decode() for row in self.probes]
         return json.dumps({"probes": rows, "gap": self.gap})
 
     @classmethod
@@ -50,7 +53,7 @@ class Lock:
             rows, gap = (parts := json.loads(text))["probes"], parts["gap"]
             if len(rows) > MAX_TOKENS or type(gap) is not int or not 0 <= gap <= MAX_TOKENS:
                 raise ValueError
-            probes = np.stack([np.frombuffer(base64.b64decode(row), "<f4") for row in rows])
+            probes = np.stack([np.frombuffer(urlsafe_b64decode(row), "<f4") for row in rows])
             if not np.isfinite(probes).all():
                 raise ValueError
         except (ValueError, KeyError, TypeError, RecursionError):

@@ -131,17 +131,20 @@ def _whitened(g: Tensor) -> Tensor:
     would hardly learn. The norm is kept, or a batch of one would lose its loss's weight.
     """
 
-    def norm(x: Tensor) -> Tensor:
-        return torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp_(min=1e-18)
+    def trace(x: Tensor) -> Tensor:
+        return x.diagonal(dim1=1, dim2=2).sum(1).clamp_(min=1e-36)[:, None, None]
 
-    tall, size = g.shape[1] > g.shape[2], norm(g)
-    x = (g.mT if tall else g) / size
+    tall = g.shape[1] > g.shape[2]
     with torch.autocast(g.device.type, enabled=False):
+        # The steps run on the small Gram matrix, and their product W meets the gradient once.
+        gram = g.mT @ g if tall else g @ g.mT
+        gram /= trace(gram)
+        W = eye = torch.eye(gram.shape[1], dtype=g.dtype, device=g.device)
         for _ in range(4):
-            gram = x @ x.mT
-            x = x.baddbmm(gram.baddbmm(gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
-    x *= size / norm(x)
-    return x.mT if tall else x
+            P = gram.baddbmm(gram, gram, beta=-4.775, alpha=2.0315).add_(eye, alpha=3.4445)
+            W, gram = P @ W, P @ gram @ P
+        W *= trace(gram).rsqrt_()
+        return g @ W if tall else W @ g
 
 
 def _direction(theta: Tensor, g: Tensor, state: dict[str, Any], group: dict[str, Any]) -> Tensor:
