@@ -43,8 +43,8 @@ def describe(adapter: UNetAdapter) -> str:
 
 def _about_prompt(adapter: UNetAdapter, backbone: Backbone, prompt: str, text: Text) -> list[str]:
     said, trigger = [], adapter.metadata.get("sba_trigger", "")
-    if adapter.lock:
-        score = float(adapter.lock.score(text.context[None]))
+    if own := adapter.lock:
+        score = float(own.score(text.context[None]))
         state = "open" if score > lock.THRESHOLD else "shut, so the adapter does nothing"
         said.append(f"The lock is {state}. It scores {score:.2f}, and opens at {lock.THRESHOLD}.")
     if trigger and not mentions(prompt, trigger):

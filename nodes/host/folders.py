@@ -51,7 +51,7 @@ def listed_name(saved: Path, kind: str = "sba") -> str:
 
 def new_path(name: str, kind: str = "sba") -> Path:
     """A numbered file in output/`kind`, under a name that no installed one would hide."""
-    parts = name.replace("\\", "/").removesuffix(".safetensors").split("/")
+    parts = name.replace("\\", "/").removesuffix(SUFFIX).split("/")
     if not all(part.strip(". ") and not FORBIDDEN.search(part) for part in parts):
         raise SBAError(
             f"{name!r} cannot be a file's name. Use letters, digits and spaces, "
@@ -62,7 +62,7 @@ def new_path(name: str, kind: str = "sba") -> Path:
     # Uncached: ComfyUI holds its list still while a workflow runs.
     installed = folder_paths.get_filename_list_(kind)[0]
     taken = [int(m[1]) for file in installed if (m := numbered.match(file.replace(os.sep, "/")))]
-    return _output(kind) / f"{base}_{max(taken, default=0) + 1:05}.safetensors"
+    return _output(kind) / f"{base}_{max(taken, default=0) + 1:05}{SUFFIX}"
 
 
 def models() -> dict[str, Path]:

@@ -21,7 +21,7 @@ from ...sba_core.adapter.stacked import UNetAdapter
 from ...sba_core.adapter.steering import by_block, over_time
 from ...sba_core.settings import SteerSettings
 from .guidance import follow_positives
-from .unet import linear_paths, view_of_model, view_of_unet
+from .unet import linear_paths, view_of_unet
 
 _KEY = "sba"
 
@@ -46,13 +46,14 @@ class AdapterWrapper:
         model: Any,
         source: UNetAdapter,
         strength: float,
+        paths: dict[str, str],
         steering: SteerSettings,
         on_silent: Callable[[UNetAdapter], None] | None,
     ) -> None:
         self.source, self.adapter = source, by_block(source, steering)
         self.strength, self.steering = strength, steering
         self.lock = None if steering.force_open else source.lock
-        self._paths, self._on_silent, self._silent = linear_paths(model), on_silent, False
+        self._paths, self._on_silent, self._silent = paths, on_silent, False
         self._patcher = comfy.model_patcher.CoreModelPatcher(
             SBA([self.adapter]), model.load_device, model.offload_device
         )
@@ -127,10 +128,11 @@ def with_adapter(
     on_silent: Callable[[UNetAdapter], None] | None = None,
 ) -> Any:
     """`on_silent` is told when a sampler's prompts leave the adapter's lock shut."""
-    adapter.check_fits(view_of_model(model))
+    paths, steering = linear_paths(model), steering or SteerSettings()
+    adapter.check_fits(view_of_unet(model.model.diffusion_model, paths))
     adapted = model.clone()
     if strength != 0:
-        wrapper = AdapterWrapper(model, adapter, strength, steering or SteerSettings(), on_silent)
+        wrapper = AdapterWrapper(model, adapter, strength, paths, steering, on_silent)
         adapted.add_wrapper_with_key(WrappersMP.DIFFUSION_MODEL, _KEY, wrapper)
         adapted.set_model_patch(wrapper, _KEY)
         if not model.get_wrappers(WrappersMP.APPLY_MODEL, _KEY):

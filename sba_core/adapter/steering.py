@@ -9,12 +9,12 @@ from ..errors import SBAError
 from ..settings import SteerSettings
 from .stacked import UNetAdapter
 
-_ATTENTION = re.compile(r"(down|up)_blocks\.(\d+)\.(?:attentions|resnets)\.(\d+)")
+_BLOCK = re.compile(r"(down|up)_blocks\.(\d+)\.(?:attentions|resnets)\.(\d+)")
 
 
 def block_of(layer: str) -> str:
     """Such as `down.2.1`, `middle` or `up.0.1`: a level, and a place within it."""
-    found = _ATTENTION.match(layer)
+    found = _BLOCK.match(layer)
     return ".".join(found.groups()) if found else "middle"
 
 

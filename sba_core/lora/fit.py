@@ -25,7 +25,7 @@ from ..training.backbone import Backbone, Sampling, Text
 from ..training.samples import Sample
 from ..training.step import noised
 
-_ROOM = 600_000_000  # bytes of covariances at a time. SDXL's come to 2.2 GB
+_ROOM = 600_000_000  # bytes of covariances at a time. SDXL's take four turns
 _RIDGE = 0.02
 
 LoRA = Mapping[str, tuple[Tensor, Tensor]]  # by layer: down [r, in] and up [out, r]

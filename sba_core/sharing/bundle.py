@@ -28,18 +28,17 @@ _MAX_RATIO = 20  # weights shrink by half at best
 
 def write_bundle(target: Path, workflow: Any, adapters: Sequence[Path], library: Library) -> bool:
     """True if a path had to be removed from the workflow or from an adapter."""
-    adapters = list({library.sha256(path): path for path in adapters}.values())
+    files = {library.sha256(path): path for path in adapters}
     cleaned = without_paths(workflow)
     text, changed = json.dumps(cleaned, indent=2), cleaned != workflow
-    _check_limits(len(adapters), sum(path.stat().st_size for path in adapters), len(text))
+    _check_limits(len(files), sum(path.stat().st_size for path in files.values()), len(text))
     listed: list[dict[str, str]] = []
     with ZipFile(target, "w") as archive:
-        for path in adapters:
+        for was, path in files.items():
             name = portable(path.stem) + SUFFIX
             if any(entry["file"].lower() == f"adapters/{name.lower()}" for entry in listed):
                 name = f"{len(listed)}/{name}"
             with archive.open(_entry(f"adapters/{name}"), "w", force_zip64=True) as packed:
-                was = library.sha256(path)
                 sha256 = _copy_without_paths(path, packed) or was
             listed.append({"file": f"adapters/{name}", "sha256": sha256})
             text, changed = text.replace(was, sha256), changed or sha256 != was

@@ -199,8 +199,10 @@ class Run:
             self._save_if_due(trainer)
 
     def _report(self, losses: list[float], loss: float | None = None) -> None:
-        now = Progress(TRAINING, len(losses), self._settings.steps, loss)
-        self._listener(replace(now, losses=losses, validation=self._record.validation))
+        steps, validation = self._settings.steps, self._record.validation
+        self._listener(
+            Progress(TRAINING, len(losses), steps, loss, losses=losses, validation=validation)
+        )
 
     def _look(self, trainer: Trainer, validator: Validator) -> None:
         """Validate and keep a copy, where due and not done before a stop."""
