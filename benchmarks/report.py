@@ -8,7 +8,7 @@ from .models import Case
 from .turn import Result
 
 
-def _table(header: list[str], rows: Iterable[list[str]]) -> str:
+def table(header: list[str], rows: Iterable[list[str]]) -> str:
     lines = [header, ["---"] * len(header), *rows]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
@@ -37,7 +37,7 @@ def training_table(results: Mapping[str, Result], reference: str) -> str:
         ]
 
     header = ["Trainer", "s a step", "Range", "Speed", "Peak GB", "Predicted", "Ops"]
-    return _table(header, (row(*item) for item in results.items()))
+    return table(header, (row(*item) for item in results.items()))
 
 
 def sampling_table(results: Mapping[Case, Sampling]) -> str:
@@ -47,4 +47,4 @@ def sampling_table(results: Mapping[Case, Sampling]) -> str:
         return [str(case), f"{bare:.3g}", f"{adapted:.3g}", added, f"{few:,}", f"{more - few:+,}"]
 
     header = ["A UNet call in sampling", "s", "With an SBA", "Time", "Ops", "With an SBA"]
-    return _table(header, (row(*item) for item in results.items()))
+    return table(header, (row(*item) for item in results.items()))

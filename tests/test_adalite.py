@@ -7,9 +7,11 @@ import torch
 from support import same_weights
 from torch import nn
 from torch.testing import assert_close
+from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
 
 from sba_core import Adalite
-from sba_core.optim.adalite import ADAPTER_PRESET, StackedParameter, _whitened
+from sba_core.optim.adalite import ADAPTER_PRESET, StackedParameter
+from sba_core.optim.whitening import whitened
 
 SHAPES = [(), (1,), (1, 1), (7,), (5, 3), (4, 1), (4, 3, 2), (3, 2, 3, 3)]
 VARIANTS = [{}, {"momentum": 0.9}, ADAPTER_PRESET]
@@ -141,7 +143,72 @@ def test_found_inf_skips_an_update_whole(options):
 def test_whitening_evens_out_a_gradients_singular_values(shape):
     U, _, V = torch.linalg.svd(torch.randn(shape), full_matrices=False)
     g = 1e-12 * U * torch.logspace(0, -2, min(shape[1:])) @ V
-    values = (U.mT @ _whitened(g) @ V.mT).diagonal(dim1=1, dim2=2)
+    values = (U.mT @ whitened(g) @ V.mT).diagonal(dim1=1, dim2=2)
     assert values.min() > 0.5 * values.max()
     assert values.norm(dim=1) / g.norm(dim=(1, 2)) == pytest.approx([1] * 5, rel=1e-4)
-    assert not _whitened(torch.zeros(shape)).any()
+    assert not whitened(torch.zeros(shape)).any()
+
+
+@pytest.mark.parametrize("options", VARIANTS)
+@pytest.mark.parametrize("shape", [(11, 3), (5, 2, 3, 3), (2, 40)])
+def test_a_large_tensor_is_updated_in_parts_to_the_same_result(shape, options, monkeypatch):
+    monkeypatch.setattr("sba_core.optim.adalite._PART", 12)
+    test_steps_match_the_equations(shape, options)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_updates_far_below_the_spacing_of_16_bits_add_up(dtype):
+    start, spacing = torch.full((64, 64), 1.5, dtype=dtype), torch.finfo(dtype).eps
+    optimizer = Adalite([p := nn.Parameter(start.clone())], 0, weight_decay=0, **ADAPTER_PRESET)
+    p.grad, random_state = torch.ones_like(p), torch.get_rng_state()
+    optimizer.step()
+    assert torch.equal(p, start)
+    optimizer.param_groups[0]["lr"] = spacing / 50
+    for _ in range(200):
+        optimizer.step()
+    assert (start.float() - p.float()).mean().item() == pytest.approx(4 * spacing, rel=0.03)
+    assert torch.equal(torch.get_rng_state(), random_state)
+
+
+def test_convolutions_frozen_parameters_and_sparse_gradients():
+    def trained(fused):
+        torch.manual_seed(0)
+        layers = nn.Embedding(9, 6, sparse=True), nn.Conv2d(3, 8, 3), nn.GELU(), nn.Conv2d(8, 1, 1)
+        model = nn.Sequential(*layers).to(torch.bfloat16, memory_format=torch.channels_last)
+        frozen, x = model[1].bias.requires_grad_(False).clone(), torch.randint(9, (4, 3, 6))
+        optimizer, losses = Adalite(model.parameters(), 0.01, fused=fused, trust_ratio=False), []
+        for _ in range(30):
+            losses.append(loss := (model(x).float() - 1).square().mean())
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        assert losses[-1] < 0.2 * losses[0]
+        assert torch.equal(model[1].bias, frozen) and model[1].bias not in optimizer.state
+        return model
+
+    assert same_weights(trained(fused=True), trained(fused=False))
+
+
+def test_transformers_trainer_fuses_and_resumes_a_model_with_tied_weights(tmp_path):
+    text = torch.arange(64).view(8, 8) % 11
+
+    def trained(fused, resume=None):
+        torch.manual_seed(0)
+        config = GPT2Config(vocab_size=11, n_positions=8, n_embd=16, n_layer=1, n_head=2)
+        model = GPT2LMHeadModel(config).bfloat16()
+        arguments = TrainingArguments(
+            tmp_path / str(fused), max_steps=20, save_steps=10, logging_steps=1, max_grad_norm=0
+        )
+        arguments.gradient_checkpointing, arguments.dataloader_pin_memory = True, False
+        optimizer = Adalite, {"lr": 0.02, "fused": fused, **ADAPTER_PRESET}
+        rows = [{"input_ids": row, "labels": row} for row in text]
+        trainer = Trainer(model, arguments, train_dataset=rows, optimizer_cls_and_kwargs=optimizer)
+        trainer.train(resume_from_checkpoint=resume)
+        losses = [line["loss"] for line in trainer.state.log_history if "loss" in line]
+        assert losses[-1] < 0.5 * losses[0]
+        assert model.lm_head.weight is model.transformer.wte.weight
+        return model
+
+    fused = trained(True)
+    assert same_weights(fused, trained(False))
+    assert same_weights(fused, trained(True, str(tmp_path / "True" / "checkpoint-10")))

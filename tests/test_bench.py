@@ -7,6 +7,7 @@ import sys
 import torch
 from support import MINI
 
+from benchmarks.fine_tuning import CONTENDERS, memory
 from benchmarks.meters import Allocations, Operations
 from harness.environment import ROOT
 
@@ -36,12 +37,12 @@ def test_every_trainer_is_measured(tmp_path):
 
 def test_the_meters_count_what_was_allocated_read_and_dispatched():
     read, unread = torch.ones(2, 1000), torch.ones(10)
-    with Allocations(torch.device("cpu")) as memory, Operations([read, unread]) as operations:
+    with Allocations(torch.device("cpu")) as held, Operations([read, unread]) as operations:
         first = read.T + read.T
         second = first * first
         del first, second
         torch.ones(100)
-    assert (memory.peak, operations.count, operations.bytes_read) == (16000, 3, 8000)
+    assert (held.peak, operations.count, operations.bytes_read) == (16000, 3, 8000)
 
 
 def test_the_quality_benchmark_compares_every_method(tmp_path):
@@ -54,3 +55,9 @@ def test_the_quality_benchmark_compares_every_method(tmp_path):
     assert min(trial[name]["gain"] for name in ("LoRA", "SBA exported as a LoRA")) > 0
     assert locked["gain"] > 0.9 * sba["gain"] and locked["leak"] < sba["leak"] / 10
     assert (tmp_path / "grid.png").exists()
+
+
+def test_fused_adalite_fine_tunes_in_under_half_of_adamws_memory():
+    adalite, adamw = (memory(CONTENDERS[name]) for name in ("Adalite, fused", "AdamW"))
+    assert adalite[0] < 0.3 * adamw[0]
+    assert adalite[1] < 0.5 * adamw[1]

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -10,9 +10,14 @@ from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 from torch.utils.hooks import RemovableHandle
 
+from .rounding import rounded_at_random
+from .whitening import whitened
+
 # The published step is proportional to the weight's norm, which is zero in a new adapter; its
 # eps swamps an adapter's squared gradients; and centralising takes one rank from lora_B.
 ADAPTER_PRESET: dict[str, Any] = {"trust_ratio": False, "centralize": False, "eps": 1e-30}
+
+_PART = 2**20  # elements. A larger tensor is updated some rows at a time, to spare fp32 copies
 
 
 class StackedParameter(nn.Parameter):
@@ -27,6 +32,8 @@ class Adalite(torch.optim.Optimizer):
     unscale the gradients first.
 
     With `whiten=True` each matrix's gradient first has its singular values evened out.
+
+    16-bit weights are rounded at random, so that updates smaller than their spacing add up.
     """
 
     # As in torch's fused optimizers: while this scalar is not 0, an update changes no tensor.
@@ -102,20 +109,16 @@ class Adalite(torch.optim.Optimizer):
     def _update(self, p: Tensor, group: dict[str, Any]) -> None:
         if p.grad is None:
             return
-        state = self.state[p]
-        state["step"] = state.get("step", 0) + 1
-        dtype = torch.promote_types(p.dtype, torch.float32)
-        theta, g = p.to(dtype), p.grad.to(dtype)
+        theta, g = p.detach(), p.grad.to_dense()
         if not isinstance(p, StackedParameter):
             theta, g = torch.atleast_1d(theta)[None], torch.atleast_1d(g)[None]
-        before = dict(state)
-        m = _direction(theta, _whitened(g) if group["whiten"] and g.ndim == 3 else g, state, group)
-        if self.found_inf is not None:
-            skip = self.found_inf.bool()
-            for key in state.keys() - {"step"}:
-                state[key] = torch.where(skip, before.get(key, 0.0), state[key])
-            m.masked_fill_(skip, 0)
-        p.sub_(m.reshape(p.shape), alpha=group["lr"])
+        whiten = group["whiten"] and g.ndim == 3
+        whole = whiten or g.ndim == 2 or isinstance(p, StackedParameter)
+        rows = g.shape[1] if whole else max(1, _PART // g[0, 0].numel())
+        parts = [slice(start, start + rows) for start in range(0, g.shape[1], rows)]
+        g = whitened(_wide(g)) if whiten else g
+        skip = None if self.found_inf is None else self.found_inf.bool()
+        _step(theta, g, parts, self.state[p], group, skip)
 
 
 def _step_in_backward(owner: weakref.ref[Adalite], group: int, p: Tensor) -> None:
@@ -124,54 +127,65 @@ def _step_in_backward(owner: weakref.ref[Adalite], group: int, p: Tensor) -> Non
         p.grad = None
 
 
-def _whitened(g: Tensor) -> Tensor:
-    """[n, rows, columns], with its singular values evened out by Muon's Newton-Schulz steps.
-
-    A low-rank factor's gradient lies mostly along one or two directions, and the rest of its rank
-    would hardly learn. The norm is kept, or a batch of one would lose its loss's weight.
-    """
-
-    def trace(x: Tensor) -> Tensor:
-        return x.diagonal(dim1=1, dim2=2).sum(1).clamp_(min=1e-36)[:, None, None]
-
-    tall = g.shape[1] > g.shape[2]
-    with torch.autocast(g.device.type, enabled=False):
-        # The steps run on the small Gram matrix, and their product W meets the gradient once.
-        gram = g.mT @ g if tall else g @ g.mT
-        gram /= trace(gram)
-        W = eye = torch.eye(gram.shape[1], dtype=g.dtype, device=g.device)
-        for _ in range(4):
-            P = gram.baddbmm(gram, gram, beta=-4.775, alpha=2.0315).add_(eye, alpha=3.4445)
-            W, gram = P @ W, P @ gram @ P
-        W *= trace(gram).rsqrt_()
-        return g @ W if tall else W @ g
+def _wide(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
-def _direction(theta: Tensor, g: Tensor, state: dict[str, Any], group: dict[str, Any]) -> Tensor:
-    """The article's m_t, for a stack [n, ...] of n independent tensors."""
-    axes, size = tuple(range(1, g.ndim)), g[0].numel()
+def _step(
+    weights: Tensor,
+    gradient: Tensor,
+    parts: list[slice],
+    state: dict[str, Any],
+    group: dict[str, Any],
+    skip: Tensor | None,
+) -> None:
+    """The article's equations, for a stack [n, rows, ...] of n independent tensors."""
+    axes, size = tuple(range(1, gradient.ndim)), gradient[0].numel()
+    state["step"] = t = state.get("step", 0) + 1
+    beta, factored = 1 - t ** -group["beta_decay"], len(axes) == 2
+    v = state.get("second_moment")  # [n, 1, columns] if factored
 
     def norm(x: Tensor) -> Tensor:
         return torch.linalg.vector_norm(x, dim=axes, keepdim=True)
 
-    if group["centralize"] and size > 1:
-        g = g - g.mean(axes[1:] or axes, keepdim=True)
-    beta = 1 - state["step"] ** -group["beta_decay"]
-    u = g.square().mul_(1 - beta).add_(beta * state.get("second_moment", 0.0) + group["eps"])
-    state["second_moment"] = u.mean(1, keepdim=True) if len(axes) == 2 else u.clone()
+    def unless_skipped(new: Tensor, old: Tensor | None) -> Tensor:
+        return new if skip is None else torch.where(skip, 0.0 if old is None else old, new)
 
-    m = u.rsqrt_().mul_(g)
-    if group["rms_clip"]:
-        m /= (norm(m) / size**0.5).clamp_(min=1)
+    def preconditioned(rows: slice) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """theta, g, this part of the new second moment, and m = g / sqrt(u)."""
+        theta, g = _wide(weights[:, rows]), _wide(gradient[:, rows])
+        if group["centralize"] and size > 1:
+            g = g - g.mean(axes[1:] or axes, keepdim=True)
+        earlier = 0.0 if v is None else beta * (v if factored else v[:, rows])
+        u = g.square().mul_(1 - beta).add_(earlier + group["eps"])
+        moment = u.mean(1, keepdim=True) if factored else u.clone()
+        return theta, g, moment, u.rsqrt_().mul_(g)
 
-    theta_norm, g_norm = norm(theta), norm(g)
+    # The norms are the whole tensor's, so a tensor in parts is gone through twice.
+    moments, norms = [], []
+    for rows in parts:
+        theta, g, moment, m = preconditioned(rows)
+        moments.append(moment * (g.shape[1] / gradient.shape[1]) if factored else moment)
+        norms.append(torch.stack([norm(theta), norm(g), norm(m)]))
+    theta_norm, g_norm, m_norm = reduce(torch.hypot, norms)
+    moment = reduce(torch.add, moments) if factored else torch.cat(moments, 1)
     usable = (theta_norm > 0) & (g_norm > 0)
-    if group["trust_ratio"]:
-        m *= torch.where(usable, theta_norm / g_norm, 1.0)
-    m.addcmul_(theta, torch.where(usable, 1 - 1 / theta_norm, 0.0), value=group["weight_decay"])
+    clip = (m_norm / size**0.5).clamp_(min=1) if group["rms_clip"] else 1.0
+    trust = torch.where(usable, theta_norm / g_norm, 1.0) if group["trust_ratio"] else None
+    pull = torch.where(usable, 1 - 1 / theta_norm, 0.0)
 
-    if group["momentum"]:
-        m = state["average"] = state.get("average", torch.zeros_like(m)).lerp(
-            m, 1 - group["momentum"]
-        )
-    return m
+    for rows in parts:
+        if len(parts) > 1:
+            theta, _, _, m = preconditioned(rows)
+        m /= clip if trust is None else clip / trust
+        m.addcmul_(theta, pull, value=group["weight_decay"])
+        if group["momentum"]:
+            if "average" not in state:
+                state["average"] = m.new_zeros(gradient.shape)
+            average = state["average"][:, rows]
+            m = average.lerp(m, 1 - group["momentum"])
+            average.copy_(unless_skipped(m, average))
+        theta.sub_(m if skip is None else m.masked_fill_(skip, 0), alpha=group["lr"])
+        if theta.dtype != weights.dtype:
+            weights[:, rows] = rounded_at_random(theta, weights.dtype, seed=t * size + rows.start)
+    state["second_moment"] = unless_skipped(moment, v)
