@@ -20,7 +20,7 @@ import psutil
 import torch
 from PIL import Image
 
-from harness.checkpoints import SDXL_UNET, write_checkpoint
+from harness.checkpoints import add_shape_option, write_checkpoint
 from harness.graph import MINIATURE, Graph
 from harness.inprocess import import_comfyui, import_from_pack
 from harness.server import Server, WorkflowError, running_server
@@ -145,12 +145,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--counts", type=int, nargs="*", default=[1000, 10_000])
     parser.add_argument("--photos", type=int, default=40)
+    add_shape_option(parser)
     args = parser.parse_args()
     os.environ.pop("SBA_CACHE_DIR", None)
     with tempfile.TemporaryDirectory() as base, running_server(Path(base)) as server:
-        with ProcessPoolExecutor(1) as builder:
-            file = server.base / "models" / "checkpoints" / _CHECKPOINT
-            builder.submit(write_checkpoint, file, SDXL_UNET).result()
+        write_checkpoint(server.base / "models" / "checkpoints" / _CHECKPOINT, args.unet)
         if args.photos:
             cold(server, MINIATURE, args.photos, 256)
             cold(server, _CHECKPOINT, max(1, args.photos // 10), 1024)

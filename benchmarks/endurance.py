@@ -8,7 +8,7 @@ import json
 import re
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from itertools import count
 from pathlib import Path
 
@@ -70,17 +70,18 @@ def endings(server: Server, checkpoint: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=5000)
-    steps = parser.parse_args().steps
+    parser.add_argument("--endings", action=argparse.BooleanOptionalAction, default=True)
+    args = parser.parse_args()
     # With this cache, ComfyUI itself keeps only the outputs of the latest workflow.
     with (
         tempfile.TemporaryDirectory() as base,
         running_server(Path(base), "--cache-classic", probes=True) as server,
     ):
-        long_run(server, steps)
-        with ProcessPoolExecutor(1) as builder:
+        long_run(server, args.steps)
+        if args.endings:
             file = server.base / "models/checkpoints/random.safetensors"
-            builder.submit(write_checkpoint, file, NARROW_UNET).result()
-        endings(server, file.name)
+            write_checkpoint(file, NARROW_UNET)
+            endings(server, file.name)
 
 
 if __name__ == "__main__":

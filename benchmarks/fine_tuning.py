@@ -102,7 +102,6 @@ class Trial(NamedTuple):
     tuning_loss: float
     rate: float
     held_out_loss: float
-    seconds: float
 
 
 def _tuned(name: str, steps: int, search: bool) -> Trial:
@@ -112,8 +111,8 @@ def _tuned(name: str, steps: int, search: bool) -> Trial:
     @cache
     def trial(power: int) -> Trial:
         model, rate = _model(contender.dtype), contender.rate * _FACTOR**power
-        seconds = median(_steps(model, contender.make(model.parameters(), lr=rate), steps))
-        found = Trial(_loss(model, _texts()[1]), rate, _loss(model, _texts()[2]), seconds)
+        list(_steps(model, contender.make(model.parameters(), lr=rate), steps))
+        found = Trial(_loss(model, _texts()[1]), rate, _loss(model, _texts()[2]))
         print(name, found, file=sys.stderr)
         return found
 
@@ -121,6 +120,14 @@ def _tuned(name: str, steps: int, search: bool) -> Trial:
     while search and (best := min((at - 1, at, at + 1), key=trial)) != at:
         at = best
     return trial(at)
+
+
+def _seconds(names: list[str], steps: int) -> dict[str, float]:
+    """The median step of each. They take turns, so that a drifting machine favours none."""
+    runs = []
+    for make, rate, dtype in map(CONTENDERS.__getitem__, names):
+        runs.append(_steps(model := _model(dtype), make(model.parameters(), lr=rate), steps))
+    return dict(zip(names, map(median, zip(*zip(*runs, strict=True), strict=True)), strict=True))
 
 
 def main() -> None:
@@ -131,10 +138,11 @@ def main() -> None:
     args = parser.parse_args()
     keep_freed_memory(3 * 10**9)
     rows = [["Before training", "", f"{_loss(_model(torch.bfloat16), _texts()[2]):.3f}", *[""] * 3]]
-    for name in filter(re.compile(args.only).search, CONTENDERS):
+    names = list(filter(re.compile(args.only).search, CONTENDERS))
+    for name, seconds in _seconds(names, min(args.steps, 12)).items():
         best = _tuned(name, args.steps, not args.untuned)
         sizes = (f"{size / 1e6:,.0f}" for size in memory(CONTENDERS[name]))
-        figures = f"{best.rate:.0e}", f"{best.held_out_loss:.3f}", f"{best.seconds:.2f}"
+        figures = f"{best.rate:.0e}", f"{best.held_out_loss:.3f}", f"{seconds:.2f}"
         rows.append([name, *figures, *sizes])
     header = ["Optimizer", "Rate", "Held-out loss", "s a step", "Held MB", "Peak MB"]
     print(table(header, rows))

@@ -9,14 +9,14 @@ import shutil
 import tempfile
 import time
 from collections import defaultdict
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import psutil
 from safetensors.torch import load_file
 
-from harness.checkpoints import SDXL_UNET, write_checkpoint
+from harness.checkpoints import add_shape_option, write_checkpoint
 from harness.graph import Graph
 from harness.server import Server, running_server
 
@@ -47,6 +47,7 @@ def main() -> None:
     parser.add_argument("photos", type=Path)
     parser.add_argument("--resolution", type=int, default=1024)
     parser.add_argument("--steps", type=int, default=4)
+    add_shape_option(parser)
     args = parser.parse_args()
 
     with (
@@ -54,9 +55,7 @@ def main() -> None:
         running_server(Path(base), "--use-pytorch-cross-attention") as server,
     ):
         shutil.copytree(args.photos, server.base / "input/photos", copy_function=shutil.copyfile)
-        with ProcessPoolExecutor(1) as builder:  # a process of its own gives the memory back
-            file = server.base / "models/checkpoints/random.safetensors"
-            builder.submit(write_checkpoint, file, SDXL_UNET).result()
+        write_checkpoint(file := server.base / "models/checkpoints/random.safetensors", args.unet)
         print("Device:", server.request("/system_stats")["devices"][0]["name"], flush=True)
 
         graph = Graph(file.name, dtype="bf16")

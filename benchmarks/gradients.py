@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from harness.checkpoints import SDXL_UNET
+from harness.checkpoints import add_shape_option
 from harness.inprocess import import_comfyui
 from sba_core import UNetAdapter
 from sba_core.adapter.attachment import Attachment
@@ -70,9 +70,10 @@ def _gradients(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--resolution", type=int, default=512)
-    case = Case(parser.parse_args().resolution, 1)
+    add_shape_option(parser)
+    case = Case((args := parser.parse_args()).resolution, 1)
     comfy = import_comfyui(cpu=not torch.cuda.is_available(), use_pytorch_cross_attention=True)
-    models = Models(SDXL_UNET, comfy.model_management.get_torch_device(), torch.bfloat16)
+    models = Models(args.unet, comfy.model_management.get_torch_device(), torch.bfloat16)
     exact = _gradients(models, case, torch.float32, None)
     for name, options in {"Plain bf16": None, **_PATHS}.items():
         found = _gradients(models, case, models.dtype, options)

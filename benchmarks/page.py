@@ -1,5 +1,6 @@
 """Times the page in Chromium: python -m benchmarks.page"""
 
+import argparse
 import hashlib
 import json
 import os
@@ -20,7 +21,7 @@ from harness.graph import Graph
 from harness.page import Tab, chromium
 from harness.server import Server, WorkflowError, running_server
 from sba_core.sharing.identity import tail_of
-from sba_core.training.state import read_header, read_state, state_bytes
+from sba_core.training.state import read_run_header, read_state, state_bytes
 
 _STATE = "document.querySelector('.sba-state').textContent"
 _FRAMES = """async () => {
@@ -75,7 +76,7 @@ def curves(browser: Browser, server: Server) -> None:
         path = max((server.base / "output").glob(f"sba/{name}_*/*.sba-run"), key=os.path.getmtime)
         losses = torch.rand(100_000) ** 4 * torch.linspace(1, 0.5, 100_000)
         state = read_state(path) | {"trainer.losses": losses}
-        path.write_bytes(state_bytes(replace(read_header(path), step=len(losses)), state))
+        path.write_bytes(state_bytes(replace(read_run_header(path), step=len(losses)), state))
         _train_briefly(tab, len(losses))
         _pan_and_zoom(f"{name}, 100,000 steps", tab)
         print(f"Its message: {len(json.dumps(server.request('/sba/runs')[-1])):,} bytes")
@@ -149,16 +150,21 @@ def sharing(browser: Browser, server: Server, others: int, scratch: Path) -> Non
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--others", type=int, nargs="*", default=[0, 1000, 10_000])
+    parser.add_argument("--curves", action=argparse.BooleanOptionalAction, default=True)
+    args = parser.parse_args()
     with (
         tempfile.TemporaryDirectory() as name,
         running_server(base := Path(name, "comfyui")) as server,
         chromium() as browser,
     ):
-        for others in (0, 1000, 10_000):
+        for others in args.others:
             sharing(browser, server, others, base.parent)
         for path in (base / "models" / "sba").iterdir():
             path.unlink()
-        curves(browser, server)
+        if args.curves:
+            curves(browser, server)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,9 @@
 """Checkpoint files with seeded random weights, for when only a model's shape matters."""
 
+import multiprocessing
+from argparse import ArgumentParser
 from collections.abc import Mapping
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -9,25 +12,12 @@ from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
+from sba_core.diffusers.layout import SDXL, read_config
+
 from .inprocess import import_comfyui, import_from_pack
 
 SDXL_VAE = "stabilityai/sdxl-vae"
-SDXL_UNET: dict[str, Any] = {
-    "in_channels": 4,
-    "out_channels": 4,
-    "block_out_channels": [320, 640, 1280],
-    "down_block_types": ["DownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D"],
-    "mid_block_type": "UNetMidBlock2DCrossAttn",
-    "up_block_types": ["CrossAttnUpBlock2D", "CrossAttnUpBlock2D", "UpBlock2D"],
-    "layers_per_block": 2,
-    "transformer_layers_per_block": [1, 2, 10],
-    "attention_head_dim": [5, 10, 20],
-    "cross_attention_dim": 2048,
-    "use_linear_projection": True,
-    "addition_embed_type": "text_time",
-    "addition_time_embed_dim": 256,
-    "projection_class_embeddings_input_dim": 2816,
-}
+SDXL_UNET = read_config(SDXL / "unet" / "config.json")
 # The smallest shape that ComfyUI's stock loader takes for SDXL.
 NARROW_UNET = {
     **SDXL_UNET,
@@ -36,6 +26,19 @@ NARROW_UNET = {
     "transformer_layers_per_block": [1, 2, 5],
     "attention_head_dim": 5,
 }
+
+
+def add_shape_option(parser: ArgumentParser) -> None:
+    """For a benchmark, whose arguments then have a `unet` to build."""
+    said = "A UNet of a thirtieth of SDXL's size, to try the benchmark out."
+    parser.add_argument(
+        "--narrow",
+        action="store_const",
+        dest="unet",
+        const=NARROW_UNET,
+        default=SDXL_UNET,
+        help=said,
+    )
 
 
 def _random_like(shapes: Mapping[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
@@ -63,6 +66,12 @@ def random_unet_weights(unet: nn.Module) -> dict[str, Tensor]:
 
 def write_checkpoint(path: Path, config: Mapping[str, Any]) -> None:
     """A random UNet, random full-size text encoders in fp8, and SDXL's real VAE."""
+    # A process of its own gives the memory back.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as builder:
+        builder.submit(_write_checkpoint, path, config).result()
+
+
+def _write_checkpoint(path: Path, config: Mapping[str, Any]) -> None:
     comfy = import_comfyui()
     encoders = comfy.sdxl_clip.SDXLClipModel(device="meta").state_dict()
     stored = comfy.supported_models.SDXL({}).process_clip_state_dict_for_saving(encoders)

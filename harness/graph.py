@@ -46,17 +46,19 @@ class Graph:
         model = model or self.model
         return self.add("SBALoader", model=model, adapter_name=name, strength=strength)
 
+    def text(self, prompt: str) -> list[Any]:
+        return self.add("CLIPTextEncode", clip=self.clip, text=prompt)[0]
+
+    def empty(self, size: int, count: int = 1) -> list[Any]:
+        return self.add("EmptyLatentImage", width=size, height=size, batch_size=count)[0]
+
     def sample(self, model: list[Any], prompt: str, size: int = 128, **settings: Any) -> list[Any]:
-        """A link to the sampled latent."""
-        defaults = {"seed": 0, "steps": 20, "cfg": 3.0, "denoise": 1.0}
-        return self.add(
-            "KSampler",
-            model=model,
-            positive=self.add("CLIPTextEncode", clip=self.clip, text=prompt)[0],
-            negative=self.add("CLIPTextEncode", clip=self.clip, text="")[0],
-            latent_image=self.add("EmptyLatentImage", width=size, height=size, batch_size=1)[0],
-            **{"sampler_name": "euler", "scheduler": "normal", **defaults, **settings},
-        )[0]
+        """A link to the sampled latent. `settings` are any of KSampler's inputs."""
+        inputs = {"seed": 0, "steps": 20, "cfg": 3.0, "denoise": 1.0}
+        links = {"positive": self.text(prompt), "negative": self.text("")}
+        links |= {"latent_image": self.empty(size)}
+        chosen = {"sampler_name": "euler", "scheduler": "normal", **inputs, **links, **settings}
+        return self.add("KSampler", model=model, **chosen)[0]
 
     def picture(self, latent: list[Any]) -> Node:
         images = self.add("VAEDecode", samples=latent, vae=self.vae)[0]

@@ -1,12 +1,16 @@
-"""A node pack for a test server, to reach inside a run at an exact moment."""
+"""A node pack for a test server, to reach what no stock node reaches on a miniature."""
 
 import gc
 import json
 import urllib.request
 from typing import Any
 
+import comfy.cldm.cldm
+import comfy.controlnet
+import comfy.ops
 import torch
 from comfy.cli_args import args
+from comfy.patcher_extension import CallbacksMP
 from torch import Tensor
 
 
@@ -26,7 +30,8 @@ _EVENTS = {"interrupt": _interrupt, "nan": lambda gradient: gradient * torch.nan
 class Census:
     """The bytes of all live tensors, and the hooks and replaced forwards on the UNet."""
 
-    RETURN_TYPES, FUNCTION, OUTPUT_NODE = (), "run", True
+    RETURN_TYPES: tuple[str, ...] = ()
+    FUNCTION, OUTPUT_NODE = "run", True
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
@@ -71,4 +76,32 @@ class InBackward(Census):
         return ()
 
 
-NODE_CLASS_MAPPINGS = {"InBackward": InBackward, "Census": Census}
+class Offloaded(Census):
+    """Samples as on a full card: every weight is cast and patched as it is used."""
+
+    RETURN_TYPES, OUTPUT_NODE = ("MODEL",), False
+
+    def run(self, model: Any, **_: Any) -> Any:
+        def offload(loaded: Any) -> None:
+            loaded.partially_unload(loaded.offload_device, loaded.model_size())
+            if not loaded.model.model_lowvram:
+                raise RuntimeError("Nothing was offloaded.")
+
+        (model := model.clone()).add_callback(CallbacksMP.ON_PRE_RUN, offload)
+        return (model,)
+
+
+class RandomControlNet(Census):
+    """ComfyUI's own class, at the model's size. Its loader knows only full-size files."""
+
+    RETURN_TYPES, OUTPUT_NODE = ("CONTROL_NET",), False
+
+    def run(self, model: Any, **_: Any) -> Any:
+        shape = model.model.model_config.unet_config | {"operations": comfy.ops.manual_cast}
+        net, generator = comfy.cldm.cldm.ControlNet(hint_channels=3, **shape), torch.Generator()
+        for p in net.parameters():
+            p.normal_(std=0.05, generator=generator)
+        return (comfy.controlnet.ControlNet(net, load_device=model.load_device),)
+
+
+NODE_CLASS_MAPPINGS = {n.__name__: n for n in (Census, InBackward, Offloaded, RandomControlNet)}

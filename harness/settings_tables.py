@@ -15,12 +15,11 @@ _MARKED = re.compile(r"(<!-- ([\w ]+Settings) -->\n).*?(<!-- end -->)", re.DOTAL
 
 
 def _row(setting: settings.Setting) -> str:
-    default = {True: "on", False: "off"}[setting.default] if type(setting.default) is bool else ""
     values = ", ".join(setting.choices)
     if setting.between:
         values = "{:,} to {:,}".format(*setting.between) if setting.between[1] < 1e9 else "any"
     name = f"`{setting.name}`" + " \\*" * setting.advanced
-    return f"| {name} | {default or setting.default} | {values} | {setting.help} |"
+    return f"| {name} | {setting.shown_default} | {values} | {setting.help} |"
 
 
 def filled(page: str) -> str:

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from .diffusers.api import apply_adapter as apply_adapter
     from .diffusers.api import configure_sba_optimizer as configure_sba_optimizer
     from .diffusers.api import inject_sba_into_diffusers_unet as inject_sba_into_diffusers_unet
+    from .diffusers.api import remove_sba_from_diffusers_unet as remove_sba_from_diffusers_unet
     from .errors import SBAError as SBAError
     from .optim.adalite import Adalite as Adalite
 
@@ -26,6 +27,7 @@ _HOMES = {
     "configure_sba_optimizer": ".diffusers.api",
     "inject_sba_into_diffusers_unet": ".diffusers.api",
     "load_adapter": ".adapter.file",
+    "remove_sba_from_diffusers_unet": ".diffusers.api",
     "save_adapter": ".adapter.file",
 }
 __all__ = list(_HOMES)

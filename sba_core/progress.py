@@ -49,7 +49,10 @@ class ConsoleBars:
 
     def __call__(self, progress: Progress) -> None:
         if progress.note:
-            tqdm.write(progress.note, file=sys.stdout)
+            page = (
+                sys.stdout.encoding or "utf-8"
+            )  # on Windows, one that may lack a trigger's letters
+            tqdm.write(progress.note.encode(page, "backslashreplace").decode(page), file=sys.stdout)
             sys.stdout.flush()
         if not progress.phase:
             return

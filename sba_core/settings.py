@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}  # torch's name for each
 MAX_SEED = 2**53 - 1  # the largest whole number that a browser holds exactly
-MAX_STEPS, MAX_PROMPTS = 1_000_000, 16
+MAX_STEPS, MAX_PROMPTS, MAX_BATCH = 1_000_000, 16, 1024
 _TIMESTEP: dict[str, Any] = {"between": (0, 999), "advanced": True}
 _EVERY: dict[str, Any] = {"between": (0, MAX_STEPS), "advanced": True}
 _FACTOR: dict[str, Any] = {"between": (-10.0, 10.0), "step": 0.01, "advanced": True}
@@ -34,6 +34,20 @@ class Setting:
     advanced: bool = False
     fitting: bool = False  # only fits a run to the machine, and so may change when it is resumed
 
+    @property
+    def shown_default(self) -> str:
+        return ("off", "on")[self.default] if type(self.default) is bool else str(self.default)
+
+    def check(self, value: Any) -> None:
+        name = self.name
+        if self.choices and value not in self.choices:
+            raise SBAError(f"{name} must be one of {', '.join(self.choices)}, not {value!r:.50}.")
+        if self.between and not self.between[0] <= value <= self.between[1]:
+            low, high = self.between
+            raise SBAError(f"{name} must be between {low} and {high}, not {value!s:.50}.")
+        if self.longest and len(value) > self.longest:
+            raise SBAError(f"{name} must be at most {self.longest} characters long.")
+
 
 def _setting(default: T, help: str, **rules: Any) -> T:
     return field(default=default, metadata={"help": help, **rules})
@@ -54,16 +68,7 @@ class Settings:
 
     def __post_init__(self) -> None:
         for setting in self.describe():
-            name, value = setting.name, getattr(self, setting.name)
-            if setting.choices and value not in setting.choices:
-                raise SBAError(
-                    f"{name} must be one of {', '.join(setting.choices)}, not {value!r}."
-                )
-            if setting.between and not setting.between[0] <= value <= setting.between[1]:
-                low, high = setting.between
-                raise SBAError(f"{name} must be between {low} and {high}, not {value}.")
-            if setting.longest and len(value) > setting.longest:
-                raise SBAError(f"{name} must be at most {setting.longest} characters long.")
+            setting.check(getattr(self, setting.name))
 
 
 @dataclass(frozen=True)
@@ -144,7 +149,7 @@ class TrainSettings(Settings):
         step=1e-6,
     )
     batch_size: int = _setting(
-        1, "Pictures trained at once. More needs more memory.", between=(1, 256)
+        1, "Pictures that a card trains at once. More needs more memory.", between=(1, MAX_BATCH)
     )
     seed: int = _setting(
         0, "Decides the new adapter, the pictures' order and the noise.", between=(0, MAX_SEED)
@@ -372,6 +377,24 @@ class SteerSettings(Settings):
 @dataclass(frozen=True)
 class InspectSettings(Settings):
     prompt: str = _setting("", "The prompt to show the gates and the lock for.", **_PROMPT)
+
+
+@dataclass(frozen=True)
+class SampleSettings(Settings):
+    prompt: str = _setting("", "What to draw. Include the trigger.", **_PROMPT)
+    negative: str = _setting("", "What to steer away from.", **_PROMPT)
+    width: int = _setting(0, "0 takes the width that was trained.", between=(0, 4096))
+    height: int = _setting(0, "0 takes the height that was trained.", between=(0, 4096))
+    steps: int = _setting(20, "Sampler steps.", between=(1, 1000))
+    cfg: float = _setting(7.0, "The guidance.", between=(1.0, 30.0))
+    seed: int = _setting(0, "Of the first picture. Each further one adds 1.", between=(0, MAX_SEED))
+    pictures: int = _setting(
+        1, "How many. Several get their seeds as numbers.", between=(1, 10_000)
+    )
+
+    @property
+    def seeds(self) -> range:
+        return range(self.seed, self.seed + self.pictures)
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ import torch
 from diffusers import StableDiffusionXLPipeline
 from support import MINI, load_in_comfyui
 
+from harness.checkpoints import NARROW_UNET, write_checkpoint
 from harness.inprocess import import_from_pack
 from harness.page import Tab, chromium
 from harness.server import running_server
@@ -74,6 +75,13 @@ def server(tmp_path_factory, extra_root):
     (paths := base / "paths.yaml").write_text(f"pictures:\n  datasets: '{extra_root}'\n", "utf-8")
     with running_server(base, "--extra-model-paths-config", str(paths), probes=True) as running:
         yield running
+
+
+@pytest.fixture(scope="session")
+def narrow_checkpoint(server):
+    """A single file of SDXL's layout, with random weights, that the server lists."""
+    write_checkpoint(path := server.base / "models/checkpoints/narrow.safetensors", NARROW_UNET)
+    return path
 
 
 @pytest.fixture(params=["diffusers", "comfyui"])

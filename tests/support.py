@@ -1,5 +1,8 @@
 """Small builders that several test files share."""
 
+import sys
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -11,8 +14,8 @@ from harness.graph import Graph
 from harness.inprocess import import_from_pack
 from sba_core import UNetAdapter
 from sba_core.data.folder import read_dataset
-from sba_core.diffusers.api import view_of
 from sba_core.diffusers.backbone import DiffusersBackbone
+from sba_core.diffusers.unet import view_of
 from sba_core.progress import ignore
 from sba_core.settings import (
     AdapterSettings,
@@ -30,6 +33,17 @@ from sba_core.training.samples import Encoded, Sample
 MINI = ROOT / "demo" / "mini_sdxl"
 DATASET = ROOT / "demo" / "dataset"
 HELD_OUT = ROOT / "demo" / "held_out"
+STORED = ROOT / "tests" / "stored"
+SBA = Path(sys.executable).with_name("sba")
+
+
+def train_arguments(output, *more):
+    paths = ["--model", MINI, "--dataset", DATASET, "--output", output]
+    return ["train", *map(str, paths), *map(str, more)]
+
+
+def pixels(image):
+    return np.array(image if isinstance(image, Image.Image) else Image.open(image), dtype=int)
 
 
 def stir(module, scale=0.05, seed=0):

@@ -19,7 +19,7 @@ from sba_core import (
     inject_sba_into_diffusers_unet,
 )
 from sba_core.adapter import equation
-from sba_core.diffusers.api import view_of
+from sba_core.diffusers.unet import view_of
 from sba_core.settings import AdapterSettings
 from sba_core.training.recompute import Recompute, recompute
 

@@ -1,24 +1,19 @@
+import csv
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from PIL import Image
-from support import DATASET, MINI, contents, picture, read, texture
+from support import DATASET, MINI, SBA, contents, picture, read, texture
+from support import train_arguments as arguments
 
 from benchmarks.kills import killed_runs
-from sba_core import load_adapter
+from sba_core import load_adapter, settings
 from sba_core.cli import main
-
-SBA = Path(sys.executable).with_name("sba")
-
-
-def arguments(output, *more):
-    paths = ["--model", MINI, "--dataset", DATASET, "--output", output]
-    return ["train", *map(str, paths), *map(str, more)]
 
 
 def test_train_shows_progress_and_writes_the_adapter(tmp_path, capsys):
@@ -55,6 +50,11 @@ def test_mistakes_get_one_line_and_lose_nothing(tmp_path, capsys):
         (["--dataset", empty], "folder is empty"),
         (["--model", other], "not an SDXL base model"),
         (["--model", empty], "no model_index.json"),
+        (["--model", tmp_path / "gone"], "There is no model at"),
+        (["--model", "demo/gone"], "There is no model at"),
+        (["--model", taken], "is cut off"),
+        (["--model", MINI / "model_index.json"], "not a .safetensors file"),
+        (["--model", next(MINI.glob("unet/*.safetensors"))], "not an SDXL checkpoint"),
         (["--steps", -1], "steps must be between"),
         (["--output", DATASET / "a.safetensors"], "outside the dataset"),
         (["--output", taken / "a.safetensors"], "Cannot write"),
@@ -69,20 +69,27 @@ def test_mistakes_get_one_line_and_lose_nothing(tmp_path, capsys):
 
 
 @pytest.mark.skipif(os.name == "nt", reason="Windows cannot send Ctrl-C to one process")
-def test_ctrl_c_saves_and_the_same_command_continues_and_then_has_nothing_to_do(tmp_path, capsys):
+@pytest.mark.parametrize(("stop", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
+def test_ctrl_c_saves_and_the_same_command_continues_and_then_has_nothing_to_do(
+    tmp_path, capsys, stop, code
+):
     command = arguments(output := tmp_path / "a.safetensors", "--steps", 60)
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "encoding": "utf-8"}
     with subprocess.Popen([SBA, *command], **pipes) as process:
         assert any("loss=" in line for line in process.stderr)
-        process.send_signal(signal.SIGINT)
+        process.send_signal(stop)
         said, _ = process.communicate()
-    assert process.returncode == 130
+    assert process.returncode == code
     (kept,) = tmp_path.glob("*.safetensors")
     assert kept.name in said
 
     assert main(command) == 0
     step = load_adapter(kept).metadata["sba_steps"]
     assert f"Resuming from step {step}\n" in capsys.readouterr().out
+    rows = list(csv.DictReader(next(tmp_path.glob("a_run_*/loss.csv")).read_text().splitlines()))
+    assert [int(row["step"]) for row in rows] == list(range(61))
+    assert all(float(row["loss"]) > 0 and float(row["lr"]) > 0 for row in rows[1:])
+    assert float(rows[-1]["validation"]) < float(rows[0]["validation"])
     before = contents(tmp_path)
     assert main(command) == 0
     assert "finished result of this same run" in capsys.readouterr().out
@@ -103,10 +110,30 @@ def test_runs_that_are_killed_continue_to_the_same_weights(tmp_path):
     assert sum(result.in_a_save for result in results) and sum(r.resumed for r in results)
 
 
-def test_every_option_has_help(capsys):
-    with pytest.raises(SystemExit):
-        main(["train", "--help"])
-    assert "--preview-prompts LINE" in capsys.readouterr().out
+@pytest.mark.parametrize(
+    ("command", "groups"),
+    [
+        ("train", ["Model", "Dataset", "Adapter", "Train", "Watch"]),
+        ("dataset", ["Dataset"]),
+        ("inspect", ["Model", "Inspect"]),
+        ("sample", ["Model", "Steer", "Sample"]),
+        ("export-lora", ["Model", "Export"]),
+    ],
+)
+def test_help_lists_every_setting_of_the_nodes_and_imports_nothing_heavy(command, groups):
+    line = [sys.executable, "-X", "importtime", "-m", "sba_core", command, "--help"]
+    done = subprocess.run(line, capture_output=True, text=True, check=True)
+    for group in groups:
+        for setting in getattr(settings, f"{group}Settings").describe():
+            assert f"--{setting.name.replace('_', '-')}" in done.stdout
+    assert not re.search("torch|numpy|PIL|transformers", done.stderr)
+
+
+@pytest.mark.parametrize("line", ["", "train", "train --steps many", "sample --what", "dataset"])
+def test_a_wrong_command_line_gets_one_line_and_exit_code_2(line, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(line.split())
+    assert len(capsys.readouterr().err.splitlines()) == 1
 
 
 def test_dataset_lists_exports_and_draws_without_torch_or_touching_the_folder(tmp_path):

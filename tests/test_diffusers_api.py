@@ -1,9 +1,14 @@
+import copy
+
 import numpy as np
 import pytest
 import torch
-from diffusers import UNet2DConditionModel
-from support import random_adapter, unet_inputs
+from accelerate import cpu_offload
+from diffusers import AutoPipelineForImage2Image, AutoPipelineForInpainting, UNet2DConditionModel
+from peft import LoraConfig
+from support import locked_adapter, random_adapter, stir, texture, unet_inputs
 from torch.testing import assert_close
+from torch.utils._pytree import tree_map
 
 from harness.checkpoints import SDXL_UNET
 from sba_core import (
@@ -13,6 +18,7 @@ from sba_core import (
     configure_sba_optimizer,
     inject_sba_into_diffusers_unet,
     load_adapter,
+    remove_sba_from_diffusers_unet,
     save_adapter,
 )
 
@@ -90,3 +96,144 @@ def test_other_models_are_refused():
 def test_an_optimizer_needs_an_adapter(unet):
     with pytest.raises(SBAError, match="inject_sba_into_diffusers_unet first"):
         configure_sba_optimizer(unet)
+
+
+def answer(unet, **options):
+    with torch.no_grad():
+        return unet(**unet_inputs(**options)).sample
+
+
+def test_several_adapters_add_up_and_leave_in_any_order(unet):
+    base, adapters = answer(unet), [random_adapter(unet, seed) for seed in (0, 1)]
+    with apply_adapter(unet, adapters[1], 0.7):
+        second = answer(unet)
+    handles = [apply_adapter(unet, adapters[n], s) for n, s in ((0, 1.0), (1, 0.3), (1, 0.1))]
+    assert not torch.allclose(answer(unet), second, atol=1e-2)
+    handles[2].strength = 0.4
+    handles[0].remove()
+    assert_close(answer(unet), second, atol=1e-4, rtol=0)
+    for handle in handles:
+        handle.remove()
+    assert torch.equal(answer(unet), base)
+
+
+def test_removing_an_injection_restores_the_unet_exactly(unet):
+    def everything():
+        modules = [
+            (set(vars(m)), len(m._forward_hooks), len(m._forward_pre_hooks)) for m in unet.modules()
+        ]
+        return modules, [p.requires_grad for p in unet.parameters()], answer(unet).tolist()
+
+    unet.conv_in.requires_grad_(False)
+    before = everything()
+    for rank in (2, 4):
+        stir(inject_sba_into_diffusers_unet(unet, rank))
+    assert everything()[2] != before[2]
+    remove_sba_from_diffusers_unet(unet)
+    assert everything() == before
+    with pytest.raises(SBAError, match="no adapter"):
+        remove_sba_from_diffusers_unet(unet)
+
+
+def test_the_adapter_follows_the_unets_format_and_device_and_stays_in_fp32(unet):
+    apply_adapter(unet, adapter := random_adapter(unet))
+    expected = answer(unet)
+    assert_close(answer(unet.to(torch.float64), dtype=torch.float64).float(), expected)
+    narrow = answer(unet.to(torch.bfloat16), dtype=torch.bfloat16).float()
+    assert (narrow - expected).norm() < 0.05 * expected.norm()
+    assert {p.dtype for p in adapter.parameters()} == {torch.float32}
+    if card := torch.accelerator.current_accelerator(check_available=True):
+        inputs = tree_map(lambda tensor: tensor.to(card), unet_inputs(dtype=torch.bfloat16))
+        assert (unet.to(card)(**inputs).sample.cpu() - expected).norm() < 0.05 * expected.norm()
+
+
+OFFLOADS = {
+    "model": lambda pipeline: pipeline.enable_model_cpu_offload(device="cpu"),
+    # On the UNet alone: with a CPU as the card, accelerate fails on the text encoders.
+    "sequential": lambda pipeline: cpu_offload(pipeline.unet, torch.device("cpu")),
+}
+
+
+@pytest.mark.parametrize("kind", OFFLOADS)
+@pytest.mark.parametrize("offload_first", [False, True])
+def test_cpu_offload(new_pipeline, kind, offload_first):
+    plain, pipeline = new_pipeline(), new_pipeline()
+    base = generate(plain)
+    if offload_first:
+        OFFLOADS[kind](pipeline)
+    for each in (plain, pipeline):
+        torch.manual_seed(0)
+        stir(inject_sba_into_diffusers_unet(each.unet, 4))
+    if not offload_first:
+        OFFLOADS[kind](pipeline)
+    assert pipeline.unet.conv_in.weight.is_meta == (kind == "sequential")
+    assert_close(generate(pipeline), generate(plain), atol=1e-4, rtol=0)
+    remove_sba_from_diffusers_unet(pipeline.unet)
+    assert_close(generate(pipeline), base, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("dora", [False, True])
+@pytest.mark.parametrize("lora_first", [False, True])
+def test_a_peft_lora_comes_fuses_and_goes_beside_an_adapter(unet, lora_first, dora):
+    def add_lora(to):
+        torch.manual_seed(0)
+        layers = ["to_q", "to_k", "to_v", "to_out.0"]
+        to.add_adapter(
+            LoraConfig(r=4, target_modules=layers, init_lora_weights=False, use_dora=dora)
+        )
+
+    adapter, merged = random_adapter(unet), copy.deepcopy(unet)
+    with apply_adapter(unet, adapter):
+        alone = answer(unet)
+    add_lora(merged)
+    merged.fuse_lora()
+    merged.unload_lora()
+    apply_adapter(merged, adapter)
+    steps = [lambda: apply_adapter(unet, adapter), lambda: add_lora(unet)]
+    for step in reversed(steps) if lora_first else steps:
+        step()
+    assert_close(answer(unet), answer(merged), atol=1e-3, rtol=0)
+    assert not torch.allclose(answer(unet), alone, atol=1e-2)
+    unet.unload_lora()
+    assert torch.equal(answer(unet), alone)
+
+
+@pytest.mark.parametrize("how", ["whole", "by block"])
+def test_a_compiled_unet_neither_drops_nor_keeps_an_adapter(unet, pipeline, how):
+    adapter, base, graphs = locked_adapter(pipeline, "zwx"), answer(unet), []
+    with apply_adapter(unet, adapter, force_open=True) as handle:
+        whole, handle.strength = answer(unet), 0.5
+        half = answer(unet)
+    options = {"backend": lambda graph, _: graphs.append(graph) or graph}
+    if how == "whole":
+        unet = torch.compile(unet, fullgraph=True, **options)
+    else:
+        unet.compile_repeated_blocks(**options)
+    assert torch.equal(answer(unet), base)
+    with apply_adapter(unet, adapter, force_open=True) as handle:
+        assert_close(answer(unet), whole)
+        compiled = len(graphs)
+        answer(unet, seed=1)
+        assert 0 < len(graphs) == compiled
+        handle.strength = 0.5
+        assert_close(answer(unet), half)
+    assert torch.equal(answer(unet), base)
+
+
+@pytest.mark.parametrize("kind", [AutoPipelineForImage2Image, AutoPipelineForInpainting])
+def test_img2img_and_inpainting_with_a_lock(pipeline, kind):
+    adapter, other = locked_adapter(pipeline, "zwx"), kind.from_pipe(pipeline)
+    given = {"image": texture(), "strength": 0.8, "num_inference_steps": 4, "output_type": "np"}
+    if kind is AutoPipelineForInpainting:
+        given["mask_image"] = texture(seed=1).convert("L")
+
+    def painted():
+        generator = [torch.Generator().manual_seed(seed) for seed in (0, 1)]
+        return other(["zwx, a red circle", "a red circle"], generator=generator, **given).images
+
+    base = painted()
+    with apply_adapter(pipeline.unet, adapter, force_open=True):
+        forced = painted()
+    with apply_adapter(pipeline.unet, adapter):
+        assert np.array_equal(painted(), [forced[0], base[1]])
+    assert np.abs(forced[0] - base[0]).mean() > 1e-3

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 from benchmarks.meters import Allocations
 from harness.inprocess import import_from_pack
 from sba_core import apply_adapter, inject_sba_into_diffusers_unet
-from sba_core.diffusers.api import view_of
+from sba_core.diffusers.unet import view_of
 from sba_core.frozen import attention, convolution, int8
 from sba_core.frozen.function import Frozen
 from sba_core.frozen.linear import Int8Linear, linear

@@ -28,8 +28,8 @@ from torch.testing import assert_close
 from harness.checkpoints import SDXL_UNET, SDXL_VAE, empty_unet
 from harness.inprocess import import_comfyui, import_from_pack
 from sba_core import UNetAdapter, apply_adapter, load_adapter, save_adapter
-from sba_core.diffusers.api import view_of
 from sba_core.diffusers.backbone import DiffusersBackbone
+from sba_core.diffusers.unet import view_of
 from sba_core.settings import AdapterSettings, ModelSettings, TrainSettings
 from sba_core.training.fitting import fitted
 
@@ -242,3 +242,11 @@ def test_a_folder_of_fp16_variants_loads_in_both_hosts(folder, unet):
     assert same_weights(
         DiffusersBackbone.load(folder, ModelSettings("fp32")).unet.module.cpu(), unet
     )
+
+
+def test_with_dynamic_vram_on_the_loader_still_gives_one_number_format(monkeypatch):
+    """As on NVIDIA cards, where linear layers would keep the miniature's fp16."""
+    monkeypatch.setattr("comfy.utils.load_torch_file", load_file)  # its own needs the card's driver
+    monkeypatch.setattr("comfy.memory_management.aimdo_enabled", True)
+    model = load_in_comfyui("bf16")[0]
+    assert {p.dtype for p in model.model.diffusion_model.parameters()} == {torch.bfloat16}

@@ -13,8 +13,8 @@ from harness.inprocess import import_comfyui, import_from_pack
 from sba_core import inspection, save_adapter
 from sba_core.adapter.unet import select_layers
 from sba_core.cli import main
-from sba_core.diffusers.api import view_of
 from sba_core.diffusers.backbone import DiffusersBackbone
+from sba_core.diffusers.unet import view_of
 from sba_core.lora import fit
 from sba_core.lora.export import export_lora, kohya_names
 from sba_core.settings import AdapterSettings, ExportSettings

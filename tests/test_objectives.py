@@ -17,7 +17,7 @@ from sba_core.optim.recipe import rate_factor
 from sba_core.settings import TrainSettings
 from sba_core.training import loop
 from sba_core.training.objective import NoiseSchedule
-from sba_core.training.step import noised, sample_losses
+from sba_core.training.step import batch_of, draw_noise, sample_losses
 
 CPU = torch.device("cpu")
 SDXL = {"beta_schedule": "scaled_linear", "beta_start": 0.00085, "beta_end": 0.012}
@@ -34,7 +34,7 @@ def dataset(tmp_path):
 def seen(monkeypatch):
     """Every training batch, as the UNet gets it."""
     batches = []
-    monkeypatch.setattr(loop, "noised", lambda *a: batches.append(noised(*a)) or batches[-1])
+    monkeypatch.setattr(loop, "batch_of", lambda *a: batches.append(batch_of(*a)) or batches[-1])
     return batches
 
 
@@ -75,7 +75,7 @@ def test_min_snr_is_hang_et_als_weight_on_the_clean_pictures_error(pipeline, pre
     pipeline.scheduler = scheduler = DDPMScheduler(**SDXL, prediction_type=prediction)
     backbone, t = DiffusersBackbone(pipeline, CPU), torch.tensor([5, 100, 400, 999])
     samples = [item.read() for item in random_data((4, 8, 8, 77)).items]
-    batch = noised(backbone, samples, t, torch.Generator(), min_snr=5.0)
+    batch = batch_of(backbone, samples, t, torch.randn(4, 4, 8, 8), min_snr=5.0)
     answers = backbone.predict(*batch[:5])
     errors = [
         (scheduler.step(answer, step, noisy).pred_original_sample - sample.latent).square().mean()
@@ -92,7 +92,8 @@ def test_min_snr_is_hang_et_als_weight_on_the_clean_pictures_error(pipeline, pre
 def test_offset_noise_is_guttenbergs_one_draw_for_each_channel(pipeline):
     backbone, t = DiffusersBackbone(pipeline, CPU), torch.full((64,), 500)
     samples = [item.read() for item in random_data((64, 8, 8, 77)).items]
-    plain, offset = (noised(backbone, samples, t, torch.Generator(), size) for size in (0.0, 0.1))
+    noises = (draw_noise(64, (8, 8), torch.Generator(), size) for size in (0.0, 0.1))
+    plain, offset = (batch_of(backbone, samples, t, noise) for noise in noises)
     shift = offset.target - plain.target
     assert shift.std((2, 3)).max() < 1e-6
     assert shift[..., 0, 0].std() == pytest.approx(0.1, rel=0.15)

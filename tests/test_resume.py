@@ -27,7 +27,7 @@ from harness.inprocess import import_comfyui, import_from_pack
 from sba_core import Adalite, SBAError, load_adapter
 from sba_core.diffusers.backbone import DiffusersBackbone
 from sba_core.training import run_folder
-from sba_core.training.state import read_header
+from sba_core.training.state import read_run_header
 
 CPU = torch.device("cpu")
 RECIPE = {"steps": 6, "batch_size": 2, "validate_every": 1}
@@ -224,11 +224,11 @@ def test_a_change_starts_a_new_run_says_so_and_leaves_the_old_one(
 
 def test_old_states_are_pruned(stop, out, monkeypatch):
     stop(5, save_every=1)
-    assert [read_header(path).step for path in states(out)] == [4, 5]
+    assert [read_run_header(path).step for path in states(out)] == [4, 5]
     monkeypatch.setattr(run_folder, "KEPT_RUNS", 1)
     stop(1, seed=1)
     stop(1, seed=2)
-    assert sorted(read_header(path).recipe["seed"] for path in states(out)) == [1, 2]
+    assert sorted(read_run_header(path).recipe["seed"] for path in states(out)) == [1, 2]
 
 
 @pytest.mark.parametrize(

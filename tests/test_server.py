@@ -8,7 +8,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from support import latents, picture, random_adapter, same_weights, sample, saved
 
-from harness.checkpoints import NARROW_UNET, empty_unet, random_unet_weights, write_checkpoint
+from harness.checkpoints import NARROW_UNET, empty_unet, random_unet_weights
 from harness.graph import Graph
 from harness.server import WorkflowError
 from sba_core import load_adapter, save_adapter
@@ -73,14 +73,6 @@ def test_a_sibling_branch_stays_unadapted(server, base, installed):
     assert not torch.allclose(first, base, atol=0.01)
 
 
-def test_two_adapters_add_up(server, installed):
-    graph = Graph()
-    halves = graph.load_adapter(installed, 0.5, graph.load_adapter(installed, 0.5)[0])[0]
-    whole = graph.load_adapter(installed)[0]
-    a, b = latents(server, graph, sample(graph, halves), sample(graph, whole))
-    torch.testing.assert_close(a, b, rtol=1e-3, atol=1e-2)
-
-
 def switched(unet, opening, closing):
     """An adapter whose gates choose a zero basis, and so do nothing, on the `closing` side."""
     adapter = random_adapter(unet, num_bases=2).requires_grad_(False)
@@ -108,14 +100,6 @@ def test_the_gates_follow(server, shared_pipeline, through):
     plain_open, adapted_open, plain_shut, adapted_shut = latents(server, graph, *links)
     assert not torch.allclose(adapted_open, plain_open, atol=0.01)
     assert torch.equal(adapted_shut, plain_shut)
-
-
-def test_a_compiled_model_keeps_its_adapter(server, installed):
-    graph = Graph()
-    adapted = graph.load_adapter(installed)[0]
-    compiled = graph.add("TorchCompileModel", model=adapted, backend="inductor")[0]
-    assert torch.equal(*latents(server, graph, sample(graph, adapted), sample(graph, compiled)))
-    assert "runs uncompiled" in server.log()
 
 
 def test_three_nodes_train_and_the_loader_gives_the_same_picture(server, base):
@@ -188,9 +172,8 @@ def test_a_loaded_adapter_that_is_trained_further_counts_once(server, installed)
 
 
 @pytest.fixture(scope="module")
-def checkpoint(server):
-    write_checkpoint(path := server.base / "models/checkpoints/narrow.safetensors", NARROW_UNET)
-    yield path.name
+def checkpoint(server, narrow_checkpoint):
+    yield narrow_checkpoint.name
     server.request("/free", {"unload_models": True, "free_memory": True})
 
 

@@ -21,7 +21,7 @@ from sba_core.names import portable
 from sba_core.sharing import library as library_module
 from sba_core.sharing.bundle import MANIFEST, install_bundle, write_bundle
 from sba_core.sharing.card import card_of
-from sba_core.sharing.identity import Identity, recorded, tail_of
+from sba_core.sharing.identity import FileIdentity, recorded, tail_of
 from sba_core.sharing.library import Library
 from sba_core.sharing.staging import install, staged
 
@@ -64,7 +64,7 @@ def members(ours, write, tmp_path):
 
 
 def identity_of(path, source=""):
-    return Identity(hashlib.sha256(path.read_bytes()).hexdigest(), tail_of(path), source)
+    return FileIdentity(hashlib.sha256(path.read_bytes()).hexdigest(), tail_of(path), source)
 
 
 def zipped(path, members, method=zipfile.ZIP_STORED):
@@ -134,7 +134,7 @@ def test_an_unwritable_cache_does_not_stop_a_file_from_loading(ours, write, monk
 
 def test_a_record_counts_for_its_own_name_alone():
     hashes = json.dumps({"a": {"sha256": "A" * 64}})
-    assert recorded(hashes, "a") == Identity("a" * 64)
+    assert recorded(hashes, "a") == FileIdentity("a" * 64)
     assert recorded(hashes, "b") is recorded("", "a") is None
     for damaged in (
         "{",

@@ -12,7 +12,7 @@ from demo.miniature import world
 from sba_core import apply_adapter
 from sba_core.adapter.attachment import Attachment, by_text
 from sba_core.adapter.stacked import UNetAdapter
-from sba_core.diffusers.api import view_of
+from sba_core.diffusers.unet import view_of
 from sba_core.lettering import BACKGROUND, LINE, write
 from sba_core.lora.fit import LoRA, applied
 

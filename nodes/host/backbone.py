@@ -26,6 +26,9 @@ from .sampling import adapters_on, with_adapter
 from .trainable import alone, check_differentiable, patched
 from .unet import view_of_model
 
+# The first is never initialised, and dynamic VRAM changes the format of the others.
+_UNUSED = ("clip_l.transformer.text_projection.weight", "logit_scale")
+
 
 def _schedule_of(model: Any) -> NoiseSchedule:
     ours = model.get_model_object("model_sampling")
@@ -34,7 +37,7 @@ def _schedule_of(model: Any) -> NoiseSchedule:
     used = type(ours).calculate_denoised
     prediction = next((name for c, name in rules.items() if c.calculate_denoised is used), "")
     discrete = type(ours).timestep is sampling.ModelSamplingDiscrete.timestep
-    alphas = 1 / (1 + ours.sigmas.double().square()) if discrete else None
+    alphas = 1 / (1 + ours.sigmas.cpu().double().square()) if discrete else None
     return NoiseSchedule.checked(prediction, alphas, model.model.diffusion_model.in_channels)
 
 
@@ -58,10 +61,11 @@ def _weights(patcher: Any, prefix: str = "") -> dict[str, Any]:
     def plain(patch: Any) -> Any:
         return (patch.name, patch.weights) if isinstance(patch, WeightAdapterBase) else patch
 
+    found = type(patcher).get_key_patches(patcher, prefix)  # an adapted MODEL's own refuses
     return {
         key: (weight, [tuple(map(plain, patch)) for patch in patches])
-        for key, ((weight, _), *patches) in patcher.get_key_patches(prefix).items()
-        if not key.startswith("clip_l.transformer.text_projection")  # unused, and never initialised
+        for key, ((weight, _), *patches) in found.items()
+        if not key.endswith(_UNUSED)
     }
 
 
@@ -169,9 +173,8 @@ class ComfyBackbone:
                 if wrapper.steering.is_timed:
                     raise SBAError("An SBA Apply before this node must have no start, end or ramp.")
                 frozen = wrapper.adapter.copy().requires_grad_(False).to(self.device)
-                earlier.enter_context(
-                    Attachment(frozen, self.unet, wrapper.strength, by_text(wrapper.lock))
-                )
+                opens = by_text(wrapper.lock and wrapper.lock.to(self.device))
+                earlier.enter_context(Attachment(frozen, self.unet, wrapper.strength, opens))
             yield
 
     def embed_time(self, timesteps: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import folder_paths
 
 from ...sba_core.data.store import Store
 from ...sba_core.errors import SBAError
-from ...sba_core.names import FORBIDDEN
+from ...sba_core.names import FORBIDDEN, portable
 from ...sba_core.sharing.library import SUFFIX, Library
 
 PACK = Path(__file__).parents[2]
@@ -52,7 +52,9 @@ def listed_name(saved: Path, kind: str = "sba") -> str:
 def new_path(name: str, kind: str = "sba") -> Path:
     """A numbered file in output/`kind`, under a name that no installed one would hide."""
     parts = name.replace("\\", "/").removesuffix(SUFFIX).split("/")
-    if not all(part.strip(". ") and not FORBIDDEN.search(part) for part in parts):
+    # Windows would rename some folders, and the numbering would then miss the files in them.
+    renamed = os.name == "nt" and any(portable(part) != part for part in parts[:-1])
+    if renamed or not all(part.strip(". ") and not FORBIDDEN.search(part) for part in parts):
         raise SBAError(
             f"{name!r} cannot be a file's name. Use letters, digits and spaces, "
             "with / for a subfolder."

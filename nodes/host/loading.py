@@ -23,6 +23,17 @@ def _dtype_for(settings: ModelSettings) -> Any:
     return management.unet_dtype(management.get_torch_device(), supported_dtypes=preferred)
 
 
+def settle_dtypes(model: Any) -> None:
+    """Where dynamic VRAM is on, as with NVIDIA cards, linear layers keep the file's number format.
+
+    Only the dynamic patcher would cast them, so any other would compute on a mixture.
+    """
+    for layer in model.model.diffusion_model.modules():
+        if hasattr(layer, "comfy_need_lazy_init_bias"):
+            layer.to(model.model.get_dtype())
+    model.size = 0  # to be counted again
+
+
 def load_sdxl(path: Path, settings: ModelSettings) -> tuple[Any, Any, Any]:
     """MODEL, CLIP and VAE from a checkpoint file or a diffusers folder."""
     dtype, embeddings = _dtype_for(settings), folder_paths.get_folder_paths("embeddings")
@@ -39,6 +50,7 @@ def load_sdxl(path: Path, settings: ModelSettings) -> tuple[Any, Any, Any]:
             disable_dynamic=True,
         )
         check_sdxl(model)
+    settle_dtypes(model)
     if settings.dtype != "auto" and model.load_device.type == "cpu":
         model.model.manual_cast_dtype = None  # or ComfyUI would compute in fp32 all the same
     return model, clip, vae

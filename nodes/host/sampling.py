@@ -20,6 +20,7 @@ from ...sba_core.adapter.lock import Lock
 from ...sba_core.adapter.stacked import UNetAdapter
 from ...sba_core.adapter.steering import by_block, over_time
 from ...sba_core.settings import SteerSettings
+from .guards import guard_weights
 from .guidance import follow_positives
 from .unet import linear_paths, view_of_unet
 
@@ -74,7 +75,7 @@ class AdapterWrapper:
         strength = self.strength
         if self.steering.is_timed:
             progress = (plan.noisiest - float(t[0])) / (plan.noisiest - plan.cleanest)
-            strength *= over_time(self.steering, min(max(progress, 0), 1))
+            strength *= over_time(self.steering, progress)
         if not self.lock or not all(uuid in plan.opened for uuid in uuids):
             return strength, by_text(self.lock)
         opened = [self.lock in plan.opened[uuid] for uuid in uuids]
@@ -139,6 +140,8 @@ def with_adapter(
             adapted.add_wrapper_with_key(WrappersMP.APPLY_MODEL, _KEY, _eagerly)
             adapted.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, _KEY, _planned)
             adapted.add_callback_with_key(CallbacksMP.ON_PRE_RUN, _KEY, _say_if_compiled)
+            adapted.add_callback_with_key(CallbacksMP.ON_CLONE, _KEY, guard_weights)
+            guard_weights(model, adapted)
     return adapted
 
 

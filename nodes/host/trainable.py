@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ...sba_core.errors import SBAError
+from .loading import settle_dtypes
 
 
 def check_differentiable(model: Any) -> None:
@@ -27,6 +28,8 @@ def alone(model: Any) -> tuple[Any, int]:
     # Dynamic VRAM streams weights through buffers that it reuses before backward reads them.
     # Turning it off rereads the checkpoint, unless SBA Load SDXL loaded it.
     clone = model.clone(disable_dynamic=True)
+    if clone.model is not model.model:
+        settle_dtypes(clone)
     management.unload_all_models()  # a reread may have loaded it
     management.soft_empty_cache()
     free = management.get_free_memory(clone.load_device) - management.extra_reserved_memory()

@@ -15,7 +15,7 @@ from ...sba_core.adapter.file import read_header
 from ...sba_core.errors import SBAError
 from ...sba_core.sharing import bundle
 from ...sba_core.sharing.card import card_of, workflow_in
-from ...sba_core.sharing.identity import CHUNK, Identity, tail_of
+from ...sba_core.sharing.identity import CHUNK, FileIdentity, tail_of
 from ...sba_core.sharing.library import Library
 from ...sba_core.sharing.staging import Installed, install, scratch, staged
 from ..host import folders
@@ -52,7 +52,7 @@ def _wanted(uses: Any) -> list[tuple[str, Any]]:
 
 
 def _find(library: Library, name: str, recorded: Any) -> Path:
-    return library.find(name, None if recorded is None else Identity.read(recorded))
+    return library.find(name, None if recorded is None else FileIdentity.read(recorded))
 
 
 async def _body(request: web.Request) -> dict[str, Any]:

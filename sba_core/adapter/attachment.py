@@ -2,12 +2,13 @@
 
 import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from ..errors import SBAError
 from .call import AdapterCall
@@ -15,6 +16,7 @@ from .lock import Lock
 from .stacked import UNetAdapter
 from .unet import CallInputs, UNetView
 
+_Self = TypeVar("_Self")
 Opens = Callable[[CallInputs], Tensor]  # [b]: the samples of a call that the adapter acts on
 
 
@@ -50,18 +52,23 @@ class Attachment:
             unet.text_mlp.register_forward_pre_hook(self._before_text_mlp),
             unet.module.register_forward_hook(self.after_unet),
         ]
-        for group, layers in enumerate(adapter.by_source):
+        self._layer_hooks: list[RemovableHandle] = []
+        self._hook_layers(unet.linears)
+
+    def _hook_layers(self, linears: Mapping[str, nn.Module]) -> None:
+        while self._layer_hooks:
+            self._layer_hooks.pop().remove()
+        for group, layers in enumerate(self.adapter.by_source):
             for position, layer in enumerate(layers):
                 hook = partial(self._after_linear, group, position)
-                self._hooks.append(unet.linears[layer.name].register_forward_hook(hook))
+                self._layer_hooks.append(linears[layer.name].register_forward_hook(hook))
 
     def remove(self) -> None:
-        for hook in self._hooks:
+        for hook in (*self._hooks, *self._layer_hooks):
             hook.remove()
-        self._hooks.clear()
         self._call = _no_call
 
-    def __enter__(self) -> "Attachment":
+    def __enter__(self: _Self) -> _Self:
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -75,7 +82,7 @@ class Attachment:
         self._t_emb = t_emb
 
     def _before_text_mlp(self, _: nn.Module, args: tuple[Tensor, ...]) -> None:
-        context, t_emb, c_emb, _latents = self._inputs
+        context, t_emb, c_emb, *_rest = self._inputs
         t_emb = self._t_emb if t_emb is None else t_emb
         c_emb = args[0][:, : self._unet.c_dim] if c_emb is None else c_emb
         samples = len(args[0])
@@ -85,7 +92,10 @@ class Attachment:
 
     def _begin(self, z: Tensor, context: Tensor | None, dtype: torch.dtype) -> AdapterCall:
         opened = self._opens(self._inputs) if self._opens else None
-        return AdapterCall(self.adapter, z, context, self.strength, dtype, opened)
+        return AdapterCall(self.adapter, z, context, self._strength_now(), dtype, opened)
+
+    def _strength_now(self) -> float:
+        return self.strength
 
     def _after_linear(
         self, group: int, position: int, _: nn.Module, args: tuple[Tensor, ...], y: Tensor

@@ -4,10 +4,10 @@ import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from operator import methodcaller
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 
@@ -27,7 +27,7 @@ def adapter_bytes(adapter: UNetAdapter, metadata: Mapping[str, str] | None = Non
     if not adapter.is_finite():
         raise SBAError("The adapter holds NaN or infinite values, and was not written.")
     tensors = {
-        f"{layer}.sba.{name}": tensor.to("cpu", torch.float32)
+        f"{layer}.sba.{name}": tensor.float()
         for layer, named in adapter.layer_tensors().items()
         for name, tensor in named.items()
     }
@@ -61,7 +61,11 @@ def _opened(path: Path, name: str = "") -> Iterator[tuple[Any, Header]]:
             _check_kind(metadata, keys)
             if lock.KEY in metadata:
                 lock.Lock.from_text(metadata[lock.KEY])
-            layers = _checked_layers({key: file.get_slice(key) for key in keys})
+            # No slice is kept: an error would hold it, and Windows could not delete the file.
+            described = methodcaller("get_dtype"), methodcaller("get_shape")
+            layers = _checked_layers(
+                {k: [get(file.get_slice(k)) for get in described] for k in keys}
+            )
             bases, rank, _ = file.get_slice(f"{layers[0]}.sba.basis_bank").get_shape()
             yield file, Header(metadata, layers, rank, bases)
     except SafetensorError as error:
@@ -111,13 +115,13 @@ def _check_kind(metadata: Mapping[str, str], keys: Iterable[str]) -> None:
 def _checked_layers(header: Mapping[str, Any]) -> list[str]:
     """The file's layer names, once every tensor's name, type and shape is known to be right."""
     shapes: dict[str, dict[str, list[int]]] = defaultdict(dict)
-    for key, entry in header.items():
+    for key, (dtype, shape) in header.items():
         layer, _, name = key.rpartition(".sba.")
         if not layer or name not in TENSOR_NAMES:
             raise SBAError(f"holds a tensor that format {FORMAT} does not have: {key}.")
-        if entry.get_dtype() not in _FLOATS:
-            raise SBAError(f"stores {key} as {entry.get_dtype()}, not as 16-bit or wider floats.")
-        shapes[layer][name] = entry.get_shape()
+        if dtype not in _FLOATS:
+            raise SBAError(f"stores {key} as {dtype}, not as 16-bit or wider floats.")
+        shapes[layer][name] = shape
     if not shapes:
         raise SBAError("holds no layers.")
 

@@ -25,6 +25,10 @@ class Lock:
     probes: Tensor  # [n, width + 1]: each scores about 1 on its token, and about 0 on any other
     gap: int  # how many other tokens, such as punctuation, may stand between two of the n
 
+    def to(self, device: torch.device) -> "Lock":
+        """Ahead of a CUDA graph, which cannot hold a copy from the CPU."""
+        return Lock(self.probes.to(device), self.gap)
+
     def score(self, context: Tensor) -> Tensor:
         """context [b, tokens, width] -> [b]: the weakest token's score in the best match."""
         if context.shape[-1] + 1 != self.probes.shape[1]:

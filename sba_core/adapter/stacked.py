@@ -99,20 +99,25 @@ class UNetAdapter(nn.Module):
         text = self.metadata.get(KEY)
         return None if text is None else Lock.from_text(text)
 
+    def acts_on(self, context: Tensor) -> bool:
+        """Whether it has no lock, or one that this text [tokens, width] opens."""
+        return not (lock := self.lock) or bool(lock.opens(context[None]))
+
     @torch.no_grad()
     def layer_tensors(self) -> dict[str, dict[str, Tensor]]:
-        """Each layer's five tensors, with the gates' centring folded into their bias."""
-        bias = self.gate_bias - self.gate_weight @ self.gate_centre
+        """Each layer's five tensors on the CPU, with the gates' centring folded into their bias."""
+        gate_weight = self.gate_weight.cpu()  # ComfyUI can leave the stacks on different devices
+        bias = self.gate_bias.cpu() - gate_weight @ self.gate_centre.cpu()
         stacks = [
             *(("lora_A", run, p) for run, p in zip(self.by_input, self.lora_A, strict=True)),
             *(("lora_B", run, p) for run, p in zip(self.by_output, self.lora_B, strict=True)),
             ("basis_bank", self.layers, self.basis_bank),
-            ("gate.weight", self.layers, self.gate_weight),
+            ("gate.weight", self.layers, gate_weight),
             ("gate.bias", self.layers, bias),
         ]
         tensors: dict[str, dict[str, Tensor]] = {layer.name: {} for layer in self.layers}
         for name, layers, stack in stacks:
-            for layer, tensor in zip(layers, stack.detach(), strict=True):
+            for layer, tensor in zip(layers, stack.detach().cpu(), strict=True):
                 tensors[layer.name][name] = tensor
         return tensors
 

@@ -54,7 +54,7 @@ def by_block(adapter: UNetAdapter, steering: SteerSettings) -> UNetAdapter:
 
 def over_time(steering: SteerSettings, progress: float) -> float:
     """What multiplies the strength. `progress` runs from 0 at pure noise to 1 at none."""
-    start, end = steering.start, steering.end
+    start, end, progress = steering.start, steering.end, min(max(progress, 0), 1)
     if not start <= progress <= end:
         return 0.0
     share = (progress - start) / (end - start)

@@ -1,7 +1,7 @@
 """An SDXL UNet as the adapter sees it, whichever host built it."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,8 +10,7 @@ from torch import Tensor, nn
 from ..settings import AdapterSettings
 
 _ATTENTION = r"attn[12]\.to_(q|k|v|out\.0)|proj_in|proj_out"
-_FFN = r"ff\.net\.(0\.proj|2)"
-_RESNET = r"time_emb_proj"
+_OPTIONAL = {"inject_into_ffn": r"ff\.net\.(0\.proj|2)", "inject_into_resnet": r"time_emb_proj"}
 
 
 class CallInputs(NamedTuple):
@@ -21,6 +20,7 @@ class CallInputs(NamedTuple):
     t_emb: Tensor | None = None
     c_emb: Tensor | None = None
     latents: Tensor | None = None
+    timestep: Any = None
 
 
 @dataclass(frozen=True)
@@ -35,9 +35,15 @@ class UNetView:
     read_call: Callable[..., CallInputs]  # takes the UNet's own arguments
 
 
+def _matching(kinds: Iterable[str], names: Iterable[str]) -> list[str]:
+    return sorted(filter(re.compile(rf"\.({'|'.join(kinds)})$").search, names))
+
+
 def select_layers(unet: UNetView, settings: AdapterSettings) -> list[str]:
-    kinds = (
-        [_ATTENTION] + [_FFN] * settings.inject_into_ffn + [_RESNET] * settings.inject_into_resnet
-    )
-    pattern = re.compile(rf"\.({'|'.join(kinds)})$")
-    return sorted(filter(pattern.search, unet.linears))
+    chosen = [kind for setting, kind in _OPTIONAL.items() if getattr(settings, setting)]
+    return _matching([_ATTENTION, *chosen], unet.linears)
+
+
+def optional_layers_in(names: Sequence[str]) -> dict[str, bool]:
+    """The settings that selected these layers."""
+    return {setting: bool(_matching([kind], names)) for setting, kind in _OPTIONAL.items()}

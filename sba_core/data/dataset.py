@@ -16,7 +16,7 @@ from .store import Store
 
 
 @dataclass(frozen=True)
-class Source:
+class CheckedImage:
     """An image file as it was when it was checked."""
 
     file: File
@@ -37,8 +37,8 @@ class Crop(NamedTuple):
 
 @dataclass(frozen=True)
 class Example:
-    picture: Source
-    mask: Source | None  # the picture itself, for its alpha
+    picture: CheckedImage
+    mask: CheckedImage | None  # the picture itself, for its alpha
     framing: Framing
     text: str  # from a caption or a folder's name
     trigger: str

@@ -11,7 +11,7 @@ from ..settings import DatasetSettings
 from . import captions, images
 from .buckets import STEP, Framing, choose_bucket
 from .checking import Facts, check
-from .dataset import Dataset, Example, Source
+from .dataset import CheckedImage, Dataset, Example
 from .layout import Layout, is_kohya_project, place_of, suffix_of
 from .listing import File, Roots, Skipped, is_within, list_folder
 from .store import Store
@@ -121,7 +121,7 @@ class _Reader:
             place = place_of([*above, *file.name.split("/")[:-1]])
             try:
                 text, found = layout.caption_of(file), _usable(facts[file.name], place.repeats)
-                picture = Source(file, found.digest, found.orientation)
+                picture = CheckedImage(file, found.digest, found.orientation)
                 mask = picture if self._settings.masks == "alpha" and found.transparent else None
                 if sidecar := masks.get(file.name):
                     mask = self._mask(sidecar, facts[sidecar.name], found)
@@ -142,7 +142,7 @@ class _Reader:
             self.remarks["Captions and masks not used" if wanted else "Other files"].append(name)
         return tuple(examples)
 
-    def _mask(self, file: File, mask: Facts | str, picture: Facts) -> Source:
+    def _mask(self, file: File, mask: Facts | str, picture: Facts) -> CheckedImage:
         """It turns with its picture, unless its own EXIF or its shape says otherwise."""
         if isinstance(mask, str):
             raise SBAError(f"its mask {file.name} is {mask}")
@@ -156,9 +156,9 @@ class _Reader:
         if mask.orientation == 1 != picture.orientation and fits(picture.orientation):
             if fits(1):
                 self.remarks["Masks turned with their photos, to check by eye"].append(file.name)
-            return Source(file, mask.digest, picture.orientation)
+            return CheckedImage(file, mask.digest, picture.orientation)
         if fits(1):
-            return Source(file, mask.digest, mask.orientation)
+            return CheckedImage(file, mask.digest, mask.orientation)
         raise SBAError(
             f"its mask {file.name} is {mask.width}x{mask.height}, which is not the shape of its "
             f"{picture.width}x{picture.height}"

@@ -60,6 +60,10 @@ class Store:
                 if self._written:
                     self._trim()
 
+    def has(self, key: str) -> bool:
+        """Without reading it, so it may yet be found damaged."""
+        return (self.folder / (key + _ENTRY)).exists()
+
     def get(self, key: str) -> bytes | None:
         """None for an entry that is missing or damaged."""
         path = self.folder / (key + _ENTRY)

@@ -1,6 +1,7 @@
 """The training backbone over a diffusers pipeline."""
 
 import gc
+import json
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import cached_property
@@ -14,15 +15,14 @@ from torch import Tensor
 
 from ..adapter.attachment import Attachment
 from ..adapter.stacked import UNetAdapter
-from ..errors import SBAError
 from ..frozen.weights import lend
 from ..settings import DTYPES, ModelSettings
 from ..training import euler
 from ..training.backbone import Sampling, Text
 from ..training.identity import Identity, identity
 from ..training.objective import NoiseSchedule
-from .api import view_of
-from .layout import check_sdxl_folder, weights_variant
+from .loading import load_pipeline
+from .unet import view_of
 
 _CHUNK = 75
 _RESERVE = 500_000_000  # bytes of a card, for the desktop and for kernels not yet loaded
@@ -35,6 +35,11 @@ def _dtype_for(settings: ModelSettings, device: torch.device) -> torch.dtype:
     elif name == "auto":
         name = "fp32" if device.type == "cpu" else "fp16"
     return getattr(torch, DTYPES[name])
+
+
+def _named_weights(encoder: Any) -> dict[str, Tensor]:
+    """By the same names in every release of transformers."""
+    return {name.removeprefix("text_model."): p for name, p in encoder.named_parameters()}
 
 
 class DiffusersBackbone:
@@ -59,23 +64,13 @@ class DiffusersBackbone:
         self._pads = [pipeline.tokenizer.pad_token_id, pipeline.tokenizer_2.pad_token_id]
 
     @classmethod
-    def load(cls, folder: Path, settings: ModelSettings) -> "DiffusersBackbone":
-        check_sdxl_folder(folder)
-        try:
-            from diffusers import StableDiffusionXLPipeline
-        except ModuleNotFoundError as error:
-            raise SBAError(
-                f"{error.name} is missing. Install the diffusers extra from the project's folder: "
-                'pip install ".[diffusers]"'
-            ) from error
+    def load(cls, path: Path, settings: ModelSettings, name: str = "") -> "DiffusersBackbone":
         device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-        pipeline = StableDiffusionXLPipeline.from_pretrained(
-            folder,
-            dtype={"unet": _dtype_for(settings, device), "default": torch.float32},
-            variant=weights_variant(folder / "unet"),
-            use_safetensors=True,
-        )
-        return cls(pipeline, device, folder.resolve().name)
+        return cls(load_pipeline(path, _dtype_for(settings, device)), device, name or path.name)
+
+    @property
+    def usual_side(self) -> int:
+        return 8 * (self._unet.config.sample_size or 128)
 
     @cached_property
     def unet_identity(self) -> Identity:
@@ -83,14 +78,14 @@ class DiffusersBackbone:
 
     @cached_property
     def vae_identity(self) -> Identity:
-        config = {key: value for key, value in self._vae.config.items() if key[0] != "_"}
-        return identity("diffusers", self._vae.state_dict(), config)
+        unseen = attrgetter("scaling_factor", "norm_num_groups", "act_fn")  # in the weights
+        return identity("diffusers", self._vae.state_dict(), unseen(self._vae.config))
 
     @cached_property
     def clip_identity(self) -> Identity:
         unseen = attrgetter("hidden_act", "num_attention_heads", "eos_token_id")  # in the weights
-        encoders = [(encoder.state_dict(), unseen(encoder.config)) for encoder in self._encoders]
-        vocabulary = self._tokenizer.backend_tokenizer.to_str()
+        encoders = [(_named_weights(encoder), unseen(encoder.config)) for encoder in self._encoders]
+        vocabulary = json.dumps(self._tokenizer.get_vocab(), sort_keys=True)
         return identity("diffusers", encoders, vocabulary, self._pads)
 
     def _load_only(self, *parts: Any) -> None:
@@ -139,7 +134,7 @@ class DiffusersBackbone:
         self._load_only()
         with ExitStack() as undo:
             lend(undo, self.unet, self.device, self.dtype)
-            if adapter and (not (lock := adapter.lock) or lock.opens(positive.context[None])):
+            if adapter and adapter.acts_on(positive.context):
                 undo.enter_context(Attachment(adapter.to(self.device), self.unet))
             latent = euler.sample(self, positive, negative, how, lambda _: tick())
         self._load_only(self._vae)

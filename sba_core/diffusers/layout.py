@@ -6,6 +6,9 @@ from typing import Any
 
 from ..errors import SBAError
 
+SDXL = Path(__file__).with_name("sdxl")  # its settings and vocabulary, without weights
+PARTS = ("unet", "vae", "text_encoder", "text_encoder_2")  # those with weights
+
 
 def read_config(path: Path) -> dict[str, Any]:
     try:
@@ -14,12 +17,14 @@ def read_config(path: Path) -> dict[str, Any]:
         raise SBAError(f"Cannot read {path}. Download the model again. ({error})") from error
 
 
-def check_sdxl_folder(folder: Path) -> None:
+def check_sdxl_folder(folder: Path, name: str = "") -> None:
     if not (folder / "model_index.json").is_file():
-        raise SBAError(f"{folder} is not a diffusers model folder: it has no model_index.json.")
+        raise SBAError(
+            f"{name or folder} is not a diffusers model folder: it has no model_index.json."
+        )
     kind = read_config(folder / "model_index.json").get("_class_name")
     if kind != "StableDiffusionXLPipeline":
-        raise SBAError(f"{folder.name} is not an SDXL base model: it holds a {kind}.")
+        raise SBAError(f"{name or folder.name} is not an SDXL base model: it holds a {kind}.")
 
 
 def weight_files(part: Path) -> list[Path]:
@@ -31,5 +36,6 @@ def weight_files(part: Path) -> list[Path]:
     return found
 
 
-def weights_variant(part: Path) -> str | None:
-    return "fp16" if ".fp16" in weight_files(part)[0].stem else None
+def weights_variant(folder: Path) -> str | None:
+    """Asked for fp16, diffusers still takes the plain files of a part that has no others."""
+    return "fp16" if any(".fp16" in weight_files(folder / part)[0].stem for part in PARTS) else None

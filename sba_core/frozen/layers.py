@@ -14,10 +14,15 @@ from .geglu import geglu
 
 def replace_forward(undo: ExitStack, module: nn.Module, forward: Callable[..., Any]) -> None:
     """The module keeps its class, keys and hooks."""
-    if "forward" in vars(module):
-        undo.callback(setattr, module, "forward", module.forward)
-    else:
-        undo.callback(delattr, module, "forward")
+    earlier = vars(module).get("forward")
+
+    def restore() -> None:
+        if module.forward is forward:  # or something has wrapped it since, as offloading does
+            del module.forward
+            if earlier:
+                module.forward = earlier
+
+    undo.callback(restore)
     module.forward = forward
 
 

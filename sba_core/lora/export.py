@@ -14,6 +14,7 @@ from ..files import write_whole
 from ..progress import Listener, ignore
 from ..settings import ExportSettings
 from ..training.backbone import Backbone
+from ..training.metadata import picture_size
 from ..training.phrases import mentions
 from .fit import fit_lora
 
@@ -40,13 +41,6 @@ def kohya_names(layers: Iterable[str], of_unet: Iterable[str]) -> dict[str, str]
     return names
 
 
-def _size(adapter: UNetAdapter, side: int) -> tuple[int, int]:
-    trained = re.fullmatch(r"(\d{2,4})x(\d{2,4})", adapter.metadata.get("modelspec.resolution", ""))
-    sides = map(int, trained.groups()) if trained and not side else [side or 1024] * 2
-    width, height = (min(max(each, 64), 4096) // 8 * 8 for each in sides)
-    return width, height
-
-
 def export_lora(
     backbone: Backbone,
     adapter: UNetAdapter,
@@ -59,7 +53,7 @@ def export_lora(
     prompt = prompt if mentions(prompt, trigger) else with_trigger(prompt, trigger)
     names = kohya_names((layer.name for layer in adapter.layers), backbone.unet.linears)
     path.parent.mkdir(parents=True, exist_ok=True)
-    size = _size(adapter, settings.size)
+    size = picture_size([adapter], settings.size, settings.size)
     lora, error = fit_lora(backbone, adapter, prompt, size, settings, listener)
     tensors: dict[str, torch.Tensor] = {}
     for layer, (down, up) in lora.items():

@@ -60,7 +60,7 @@ def _ridged(gram: Tensor, ridge: float) -> Tensor:
 
 def _solve(sums: Tensor, layers: list[Layer], tensors: Mapping[str, Any]) -> Iterator[Tensor]:
     """Each layer's C. Where the inputs say nothing, as of other prompts, it keeps to A's rows."""
-    gram, cross = sums.to("cpu", torch.float64).tensor_split([layers[0].in_features])
+    gram, cross = sums.cpu().double().tensor_split([layers[0].in_features])
     first = []
     for layer, own in zip(layers, cross.chunk(len(layers)), strict=True):
         A = tensors[layer.name]["lora_A"].to(gram)
@@ -127,7 +127,8 @@ def fit_lora(
     adapter.check_fits(backbone.unet)
     texts = backbone.encode_prompt(prompt), backbone.encode_prompt("")
     adapter, turns, each = adapter.copy(), _turns(adapter), 2 * settings.steps
-    ticks, total = count(1), each * (settings.pictures * (len(turns) + 1) + 3)
+    how, ticks = Sampling(size, 0, settings.steps, settings.cfg), count(1)
+    total = how.calls * (settings.pictures + 3) + each * settings.pictures * len(turns)
 
     def tick() -> None:
         listener(Progress("Fitting a LoRA", next(ticks), total))
@@ -139,9 +140,8 @@ def fit_lora(
             calls.append(call)
             tick()
 
-        how = Sampling(size, seed, settings.steps, settings.cfg)
         with Attachment(adapter, backbone.unet):
-            return euler.sample(backbone, *texts, how, keep), calls
+            return euler.sample(backbone, *texts, how._replace(seed=seed), keep), calls
 
     def answers(inputs: Iterable[Sequence[Tensor]]) -> list[Tensor]:
         found = []

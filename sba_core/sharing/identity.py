@@ -15,13 +15,13 @@ _LONGEST_SOURCE = 2000
 _DAMAGED = "The workflow's record of its adapters is damaged. Choose the adapter again."
 
 
-class Identity(NamedTuple):
+class FileIdentity(NamedTuple):
     sha256: str
     tail: str = ""  # a digest of the last bytes, which rules out other files without hashing them
     source: str = ""  # text for whoever lacks the file. It is never fetched
 
     @classmethod
-    def read(cls, entry: Any) -> "Identity":
+    def read(cls, entry: Any) -> "FileIdentity":
         values = [entry.get(key, "") for key in cls._fields] if isinstance(entry, dict) else [0]
         if not all(isinstance(value, str) for value in values):
             raise SBAError(_DAMAGED)
@@ -31,13 +31,13 @@ class Identity(NamedTuple):
         return cls(sha256.lower(), tail, source[:_LONGEST_SOURCE])
 
 
-def recorded(hashes: str, name: str) -> Identity | None:
+def recorded(hashes: str, name: str) -> FileIdentity | None:
     """From SBA Loader's `hashes`. Each entry belongs to a name, so a new name starts afresh."""
     try:
         entry = json.loads(hashes or "{}").get(name)
     except (ValueError, AttributeError, TypeError, RecursionError):
         raise SBAError(_DAMAGED) from None
-    return None if entry is None else Identity.read(entry)
+    return None if entry is None else FileIdentity.read(entry)
 
 
 def sha256_of(path: Path) -> str:

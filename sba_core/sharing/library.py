@@ -11,7 +11,7 @@ from ..data.listing import is_settled, stamp_of
 from ..data.store import Store, key_of
 from ..errors import SBAError
 from ..names import inside
-from .identity import Identity, sha256_of, tail_of
+from .identity import FileIdentity, sha256_of, tail_of
 
 SUFFIX = ".safetensors"
 
@@ -48,16 +48,16 @@ class Library:
                 self.store.put(key, digest.encode())
         return digest
 
-    def _is(self, path: Path, identity: Identity) -> bool:
+    def _is(self, path: Path, identity: FileIdentity) -> bool:
         with suppress(OSError, SBAError):  # one unreadable file does not hide the others
             likely = path.is_file() and identity.tail in ("", tail_of(path))
             return likely and self.sha256(path) == identity.sha256
         return False
 
-    def matching(self, identity: Identity) -> Path | None:
+    def matching(self, identity: FileIdentity) -> Path | None:
         return next((path for path in self.files() if self._is(path, identity)), None)
 
-    def find(self, name: str, identity: Identity | None = None) -> Path:
+    def find(self, name: str, identity: FileIdentity | None = None) -> Path:
         """With an identity, the name only says where to look first."""
         named = self.named(name)
         if named and (identity is None or self.sha256(named) == identity.sha256):

@@ -8,13 +8,12 @@ from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from typing import NamedTuple
-from uuid import uuid4
 
 from ..adapter.file import read_header
 from ..errors import SBAError
-from ..files import PARTIAL
+from ..files import PARTIAL, move, partial_name
 from ..names import parts_of, portable
-from .identity import Identity, sha256_of, tail_of
+from .identity import FileIdentity, sha256_of, tail_of
 from .library import SUFFIX, Library
 
 MAX_BYTES = 16 * 10**9  # of an adapter, and of a bundle both packed and unpacked
@@ -46,7 +45,7 @@ def scratch(folder: Path) -> Iterator[Path]:
             if time.time() - old.stat().st_mtime > _ABANDONED:
                 _remove(old)
     try:
-        yield (path := folder / f".{uuid4().hex}{PARTIAL}")
+        yield (path := folder / partial_name())
     finally:
         _remove(path)
 
@@ -54,7 +53,7 @@ def scratch(folder: Path) -> Iterator[Path]:
 class Staged(NamedTuple):
     name: str
     path: Path
-    identity: Identity
+    identity: FileIdentity
 
 
 class Installed(NamedTuple):
@@ -68,7 +67,7 @@ def staged(name: str, path: Path) -> Staged:
     name = parts_of(name)[-1]
     read_header(path, name)
     stem = name[: -len(SUFFIX)] if name.lower().endswith(SUFFIX) else name
-    return Staged(portable(stem.lstrip(".")), path, Identity(sha256_of(path), tail_of(path)))
+    return Staged(portable(stem.lstrip(".")), path, FileIdentity(sha256_of(path), tail_of(path)))
 
 
 def install(library: Library, folder: Path, files: list[Staged]) -> list[Installed]:
@@ -80,7 +79,7 @@ def install(library: Library, folder: Path, files: list[Staged]) -> list[Install
                 made.append(path := _reserve(library, folder, file.name))
                 with file.path.open("r+b") as written:
                     os.fsync(written.fileno())
-                file.path.replace(path)
+                move(file.path, path)
             installed.append(Installed(library.name_of(path), file.identity.sha256, path in made))
     except BaseException:
         for path in made:

@@ -26,6 +26,11 @@ class Sampling(NamedTuple):
     steps: int
     cfg: float
 
+    @property
+    def calls(self) -> int:
+        """Of the UNet. Without guidance, the negative prompt needs none."""
+        return self.steps * (1 + (self.cfg != 1))
+
 
 class Backbone(Protocol):
     """A model in phases: encode the pictures, encode the captions, make room, denoise."""

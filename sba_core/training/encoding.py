@@ -11,14 +11,15 @@ import torch
 from safetensors.torch import load, save
 from torch import Tensor
 
-from ..ahead import work_through
 from ..data.captions import variants
 from ..data.dataset import Crop, Dataset, Example
 from ..data.store import Store, key_of
 from ..errors import SBAError
 from ..progress import Listener, ignore
 from .backbone import Backbone, Text
+from .dividing import work_through_together
 from .samples import Caption, Encoded, Item, Sample
+from .team import SOLO, Team
 
 _VAE_SCALE = 8
 
@@ -29,6 +30,7 @@ def encoded(
     source: Dataset | Sequence[Sample],
     draws: int = 1,
     listener: Listener = ignore,
+    team: Team = SOLO,
 ) -> Iterator[Encoded]:
     """Within the `with`, the samples can be read without the encoders or the user's folder.
 
@@ -39,7 +41,7 @@ def encoded(
         return
     with source.store.in_use():
         pictures = _Pictures(backbone, source.store, source.settings.flip)
-        pictures.encode(source.everything, listener)  # first: one encoder at a time is loaded
+        pictures.encode(source.everything, listener, team)  # first: one encoder loads at a time
         own, others = pictures.kept(source.examples), pictures.kept(source.regularisation)
         if not own:
             raise SBAError(f"No picture is left to train on. {pictures.left_out[0]}")
@@ -52,7 +54,7 @@ def encoded(
 
         said = wordings(own) + wordings(others)
         texts = _captions(
-            backbone, source.store, (text for each in said for text in each), listener
+            backbone, source.store, (text for each in said for text in each), listener, team
         )
         items = [
             pictures.item(example, [texts[text] for text in each])
@@ -81,12 +83,17 @@ class _Pictures:
         latents = [key_of("latent", self._vae, example.pixels_key, side) for side in sides]
         return latents, key_of("mask", example.mask_key) if example.mask else None
 
-    def encode(self, examples: Sequence[Example], listener: Listener) -> None:
-        work_through("Encoding pictures", examples, self._decode, self._finish, listener)
+    def _entries(self, example: Example) -> list[str]:
+        latents, mask = self._keys(example)
+        return [*latents, mask] if mask else latents
+
+    def encode(self, examples: Sequence[Example], listener: Listener, team: Team) -> None:
+        work = "Encoding pictures", examples, self._decode, self._finish, listener
+        work_through_together(team, self._store, self._entries, *work)
+        team.agree({"readable pictures": [example.name for example in self.kept(examples)]})
 
     def _decode(self, example: Example) -> Crop | SBAError | None:
-        latents, mask = self._keys(example)
-        if all(self._store.get(key) for key in (*latents, mask) if key):
+        if all(map(self._store.get, self._entries(example))):
             return None
         try:
             return example.crop()
@@ -149,7 +156,7 @@ def _encode_text(backbone: Backbone, caption: str) -> Text:
 
 
 def _captions(
-    backbone: Backbone, store: Store, texts: Iterable[str], listener: Listener
+    backbone: Backbone, store: Store, texts: Iterable[str], listener: Listener, team: Team
 ) -> dict[str, Caption]:
     """Each of the texts, and the empty one."""
     encoder = backbone.clip_identity.cache_key(), backbone.dtype, backbone.unet.c_dim
@@ -167,7 +174,8 @@ def _captions(
             tokens = len(new.context)
         found[text] = Caption(tokens, partial(_text, store, keys[text]))
 
-    work_through("Encoding captions", list(keys), stored_length, finish, listener)
+    work = "Encoding captions", list(keys), stored_length, finish, listener
+    work_through_together(team, store, lambda text: [keys[text]], *work)
     return found
 
 

@@ -36,8 +36,9 @@ def sample(
     x *= (1 + sigmas[0] ** 2) ** 0.5
     for t, sigma, following in zip(timesteps, sigmas, sigmas[1:], strict=False):
         alpha = (1 + sigma**2) ** -0.5
-        unguided, guided = (predict(alpha * x, t, text) for text in (negative, positive))
-        answer = unguided.lerp(guided, how.cfg)
+        unguided = None if how.cfg == 1 else predict(alpha * x, t, negative)
+        guided = predict(alpha * x, t, positive)
+        answer = guided if unguided is None else unguided.lerp(guided, how.cfg)
         noise = alpha * (answer + sigma * alpha * x) if schedule.v_prediction else answer
         x = x + (following - sigma) * noise
     return x

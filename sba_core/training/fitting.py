@@ -11,6 +11,7 @@ import torch
 
 from ..adapter.attachment import Attachment
 from ..adapter.stacked import UNetAdapter
+from ..errors import is_out_of_memory
 from ..frozen.layers import speed_up
 from ..frozen.regions import few_kernels
 from ..frozen.weights import lend
@@ -37,10 +38,11 @@ def fitted(
     data: Encoded,
     settings: TrainSettings,
     listener: Listener = ignore,
+    processes: int = 1,
 ) -> Iterator[tuple[Plan, Backward]]:
     """Within the `with`, the adapter is attached, and the largest batch is known to fit."""
     listener(Progress(FITTING, 0, 1))
-    examples, split = possible_calls(data, settings.batch_size)
+    examples, split = possible_calls(data, settings.batch_size, processes)
     if split:  # which holds gradients between calls, as accumulation does
         settings = replace(settings, accumulation=max(settings.accumulation, 2))
     planner = Planner(backbone, adapter, examples, settings, backbone.make_room())
@@ -50,7 +52,9 @@ def fitted(
             try:
                 _arrange(undo, backbone, adapter, plan)
                 tried = _try(undo, backbone, adapter, examples, settings, plan)
-            except torch.OutOfMemoryError:
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
                 logger.warning("This ran out of memory. %s", plan.describe(settings))
             else:
                 listener(Progress(FITTING, 1, 1))

@@ -16,9 +16,10 @@ from ..errors import SBAError
 from ..optim.recipe import average_decay, rate_factor
 from ..settings import TrainSettings
 from .backbone import Backbone
-from .order import Draw, batches, by_length
+from .order import batches, by_length
 from .samples import Encoded
-from .step import Backward, Batch, Step, noised
+from .step import Backward, Batch, Step, batch_of, draw_noise
+from .team import SOLO, Team
 
 Tensors = Mapping[str, Tensor]
 
@@ -68,12 +69,13 @@ class Trainer:
         settings: TrainSettings,
         backward: Backward,
         state: Tensors | None = None,
+        team: Team = SOLO,
     ) -> None:
         self._backbone, self._adapter, self._settings = backbone, adapter, settings
         self._timesteps = backbone.schedule.between(settings.min_timestep, settings.max_timestep)
-        self._step = Step(backbone, adapter, settings, backward)
+        self._step = Step(backbone, adapter, settings, backward, team)
         self._rates = [group["lr"] for group in self._step.optimizer.param_groups]
-        self._attempts = 0
+        self._attempts, self._team = 0, team
         self.losses: list[float] = []
         if not state:
             adapter.centre_gates(_mean_gate_input(backbone, data, self._timesteps))
@@ -94,7 +96,7 @@ class Trainer:
         for group, rate in zip(step.optimizer.param_groups, self._rates, strict=True):
             group["lr"] = rate * rate_factor(done, self._settings)
         while True:
-            loss, skipped = step(self._next_batches()).tolist()
+            loss, skipped = step(*self._next_batches()).tolist()
             # In fp16 a gradient that overflows has lowered the scale, and the next batch is tried.
             failed = skipped and not (math.isfinite(loss) and step.scaler.get_scale() > 1)
             self._attempts += 1
@@ -110,22 +112,21 @@ class Trainer:
             if not skipped:
                 return float(loss)
 
-    def _next_batches(self) -> list[Batch]:
-        settings, timesteps = self._settings, self._timesteps
+    def _next_batches(self) -> tuple[list[Batch], int]:
+        """This process's share of what one process alone would train, and the whole's size."""
+        backbone, settings = self._backbone, self._settings
         seed = Random(f"{settings.seed} {self._attempts}").getrandbits(63)
         generator = torch.Generator().manual_seed(seed)
-
-        def drawn(draws: list[Draw]) -> Batch:
-            evenly = bool(settings.min_snr)  # which asks for the opposite
-            t, weights = self._backbone.schedule.draw(timesteps, len(draws), generator, evenly)
-            pairs = zip(draws, weights.tolist(), strict=True)
-            samples = [draw._replace(weight=draw.weight * w).read() for draw, w in pairs]
-            return noised(
-                self._backbone, samples, t, generator, settings.noise_offset, settings.min_snr
-            )
-
-        taken = islice(self._stream, settings.accumulation)
-        return [drawn(part) for batch in taken for part in by_length(batch)]
+        evenly = bool(settings.min_snr)  # which asks for the opposite
+        taken, own, dealt = islice(self._stream, settings.accumulation), [], 0
+        for draws in (part for batch in taken for part in by_length(batch)):
+            t, weights = backbone.schedule.draw(self._timesteps, len(draws), generator, evenly)
+            noise = draw_noise(len(draws), draws[0].item.shape, generator, settings.noise_offset)
+            share, dealt = self._team.share(dealt), dealt + len(draws)
+            pairs = zip(draws[share], weights[share].tolist(), strict=True)
+            if samples := [draw._replace(weight=draw.weight * w).read() for draw, w in pairs]:
+                own.append(batch_of(backbone, samples, t[share], noise[share], settings.min_snr))
+        return own, dealt
 
     @torch.no_grad()
     def _update_average(self) -> None:

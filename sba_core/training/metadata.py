@@ -3,6 +3,8 @@
 import base64
 import io
 import json
+import re
+from collections.abc import Sequence
 from dataclasses import asdict
 from datetime import date
 from statistics import mode
@@ -41,6 +43,18 @@ def describe_run(
         "modelspec.timestep_range": f"{timesteps[0]},{timesteps[-1]}",
         **({"modelspec.trigger_phrase": trigger} if trigger else {}),
     }
+
+
+def picture_size(
+    adapters: Sequence[UNetAdapter], width: int, height: int, usual: int = 1024
+) -> tuple[int, int]:
+    """A side that is 0 is the one that the first adapter was trained at, or else the usual one."""
+    said = adapters[0].metadata.get("modelspec.resolution", "") if adapters else ""
+    found = re.fullmatch(r"([0-9]{2,4})x([0-9]{2,4})", said)
+    trained = map(int, found.groups()) if found else (usual, usual)
+    sides = (asked or side for asked, side in zip((width, height), trained, strict=True))
+    width, height = (min(max(side, 64), 4096) // 8 * 8 for side in sides)
+    return width, height
 
 
 def describe_file(title: str, step: int, preview: Image.Image | None) -> dict[str, str]:

@@ -80,7 +80,7 @@ def by_length(draws: Iterable[Draw]) -> Iterable[list[Draw]]:
     return parts.values()
 
 
-def possible_calls(data: Encoded, size: int) -> tuple[dict[Shape, Draw], bool]:
+def possible_calls(data: Encoded, size: int, processes: int = 1) -> tuple[dict[Shape, Draw], bool]:
     """Every shape of UNet call, with a sample to fill it, and whether a batch may be split."""
     shapes, split = {}, False
     for bucket in (*_buckets(data.items), *_buckets(data.regularisation)):
@@ -91,6 +91,7 @@ def possible_calls(data: Encoded, size: int) -> tuple[dict[Shape, Draw], bool]:
         split |= len(having) > 1 and min(size, len(bucket)) > 1
         for tokens, draws in having.items():
             most = min(size, len(draws))
-            counts = range(1, most + 1) if len(having) > 1 else {most, len(draws) % size} - {0}
+            counts = range(1, most + 1) if len(having) > 1 else {most, len(draws) % size}
+            counts = {(n + up) // processes for n in counts for up in (0, processes - 1)} - {0}
             shapes.update({Shape(count, *bucket[0].shape, tokens): draws[0] for count in counts})
     return shapes, split

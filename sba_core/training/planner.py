@@ -113,7 +113,9 @@ class Planner:
         graphs = settings.cuda_graphs and device.type == "cuda"
 
         degrees = list(_degrees(self._footprint.blocks))
-        allowed = {"auto": degrees, "off": degrees[:1], "on": degrees[-1:]}[settings.checkpointing]
+        # With gradients, MPS keeps the attention scores, which the footprint does not count.
+        auto = degrees[-1:] if device.type == "mps" else degrees
+        allowed = {"auto": auto, "off": degrees[:1], "on": degrees[-1:]}[settings.checkpointing]
         peaks = ((what, weights + self._footprint.peak(what)) for what in allowed)
         return [Plan(eight_bit, compiled, integers, graphs, *p, room, resident) for p in peaks]
 

@@ -13,6 +13,7 @@ from PIL import Image
 
 from ..adapter.stacked import UNetAdapter
 from ..data.store import key_of
+from ..errors import is_out_of_memory
 from ..lettering import ACCENT, BACKGROUND, LINE, write
 from ..progress import Listener, Painted, Progress, say
 from ..settings import WatchSettings
@@ -24,6 +25,11 @@ _NAME = re.compile(r"preview_([0-9]+)_\w+\.png")
 _ROUNDS = 4  # after the base model's, unless an interval is set
 _TILE, _GAP, _MARGIN, _ROWS = 512, 6, 80, 12
 _LEAST_STEPS, _TRAINED_PER_STEP = 2, 25
+
+
+def as_image(pixels: torch.Tensor) -> Image.Image:
+    """As ComfyUI's Save Image rounds them."""
+    return Image.fromarray((pixels.nan_to_num() * 255).clamp(0, 255).byte().cpu().numpy())
 
 
 def png(image: Image.Image) -> bytes:
@@ -80,11 +86,12 @@ class Previews:
                 pixels = self._backbone.paint(
                     adapter() if at else None, *texts, self._sampling, tick
                 )
-            except torch.OutOfMemoryError:
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
                 say(listener, "A preview ran out of memory and is left out. Lower preview_size.")
                 return
-            bytes_ = (pixels.nan_to_num() * 255).clamp(0, 255).to("cpu", torch.uint8)
-            self._folder.write(self._name(at, prompt), png(Image.fromarray(bytes_.numpy())))
+            self._folder.write(self._name(at, prompt), png(as_image(pixels)))
         if jobs:
             self._folder.write("previews.png", png(self.sheet()))
             listener(Progress("Previewing", len(jobs), len(jobs)))

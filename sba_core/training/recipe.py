@@ -35,6 +35,14 @@ def _content(source: Source | None) -> str:
     return key_of([[(e.pixels_key, e.mask_key, e.caption, e.repeats) for e in p] for p in parts])
 
 
+def _starting_point(adapter: UNetAdapter) -> str:
+    """A new adapter is known by its shapes and by the first signs that its seed gave."""
+    if any(lora_B.any() for lora_B in adapter.lora_B):
+        return identity(adapter.layer_tensors()).digest
+    signs = adapter.lora_A[0].flatten()[:256].signbit().tolist()
+    return key_of([layer.name for layer in adapter.layers], adapter.rank, adapter.bases, signs)
+
+
 def recipe_of(
     backbone: Backbone,
     start: UNetAdapter,
@@ -42,16 +50,20 @@ def recipe_of(
     validation: Dataset | None,
     settings: TrainSettings,
 ) -> Recipe:
-    """Settings that only fit a run into memory are left out, so that they can be put right."""
+    """Settings that only fit a run into memory are left out, so that they can be put right.
+
+    Nothing in it depends on how a processor rounds, so a run can move to another machine.
+    """
     schedule = backbone.schedule
+    signal = [round(share, 3) for share in schedule.alphas_cumprod[::100].tolist()]
     return {
         **{s.name: getattr(settings, s.name) for s in settings.describe() if not s.fitting},
         **(asdict(source.settings) if isinstance(source, Dataset) else {}),
         "dataset": _content(source),
         "validation": _content(validation),
-        "adapter": identity(start.layer_tensors()).digest,
+        "adapter": _starting_point(start),
         "model": key_of(backbone.unet_identity.digest, str(backbone.dtype)),
-        "noise schedule": identity(schedule.alphas_cumprod, schedule.v_prediction).digest,
+        "noise schedule": key_of(schedule.describe(), len(schedule), signal),
         "VAE": backbone.vae_identity.digest,
         "CLIP": backbone.clip_identity.digest,
     }

@@ -9,8 +9,10 @@ from PIL import Image
 
 from ..adapter.stacked import UNetAdapter
 from ..errors import SBAError
+from ..settings import TrainSettings
 from .curve import loss_curve
 from .loop import Tensors, prefixed, result_of, under
+from .loss_log import LossLog
 from .metadata import describe_file
 from .previews import Previews, png
 from .run_folder import RunFolder
@@ -21,13 +23,14 @@ class Record:
         self,
         folder: RunFolder,
         start: UNetAdapter,
-        steps: int,
+        settings: TrainSettings,
         validated_on: str,
         metadata: dict[str, str],
         workflow: Mapping[str, str],
     ) -> None:
         """`workflow` is metadata for the files alone: it does not travel on with the adapter."""
-        self._folder, self._start, self._steps, self._workflow = folder, start, steps, workflow
+        self._folder, self._start, self._workflow = folder, start, workflow
+        self._steps, self.log = settings.steps, LossLog(folder.path / "loss.csv", settings)
         self.validated_on, self.metadata = validated_on, metadata
         self.state: Tensors = {}  # the trainer's, whenever it is not at work
         self.validation: dict[int, float] = {}  # by step
@@ -82,6 +85,7 @@ class Record:
     def rescue(self, failed: bool) -> list[str]:
         """Save all there is of a run that has stopped, and say what was saved."""
         done, best, said = self.done, self.best_step, []
+        self.log.catch_up(self.losses, self.validation)
         try:
             self.save(self.state)
             path = self.keep(self.adapter(), done, f"_stopped_at_{done}")

@@ -6,15 +6,17 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import torch
 from PIL import Image
+from safetensors.torch import load, save
 
 from ..adapter import lock
 from ..adapter.stacked import UNetAdapter
 from ..data.dataset import Dataset
-from ..errors import SBAError
+from ..errors import SBAError, is_out_of_memory
 from ..progress import TRAINING, Listener, Progress, ignore, say
 from ..settings import TrainSettings, WatchSettings
 from .backbone import Backbone
@@ -31,9 +33,14 @@ from .recipe import Source, recipe_of, with_steps
 from .record import Record
 from .run_folder import RunFolder
 from .samples import Encoded
+from .state_layout import belongs
+from .team import SOLO, Team
 from .validation import Validator, hold_out
 
 _SAVE_SECONDS, _SAVE_SHARE = 60, 0.005  # unless an interval is set: this often, at this cost
+_OUT_OF_MEMORY = (
+    "The card ran out of memory. Close other programs that use it, or set checkpointing to on."
+)
 
 
 @dataclass(frozen=True)
@@ -61,9 +68,15 @@ class Run:
         watch: WatchSettings | None = None,
         name: str = "",
         workflow: Mapping[str, str] | None = None,
+        team: Team = SOLO,
     ) -> None:
-        """Trains a copy of `start`. `name` is `output`'s stem, less any number added to it."""
+        """Trains a copy of `start`. `name` is `output`'s stem, less any number added to it.
+
+        A team's run is that of one process with all their batches in one.
+        """
         start.check_fits(backbone.unet)
+        self._team = team
+        settings = replace(settings, batch_size=settings.batch_size * team.size)
         self._notes: list[str] = []
         if validation is None and settings.hold_out and isinstance(dataset, Dataset):
             dataset, validation = hold_out(dataset)
@@ -75,12 +88,11 @@ class Run:
         self._settings = settings = with_steps(settings, dataset)
         self._watch = watch or WatchSettings()
         recipe = recipe_of(backbone, self._start, dataset, validation, settings)
+        team.agree(recipe | {"validate_every": self._watch.validate_every})
         self.folder = RunFolder(output, name or output.stem, recipe)
         metadata = describe_run(backbone, start, dataset, settings) | {"sba_run": self.folder.key}
         on = "held-out pictures" if validation else "some training pictures"
-        self._record = Record(
-            self.folder, self._start, settings.steps, on, metadata, workflow or {}
-        )
+        self._record = Record(self.folder, self._start, settings, on, metadata, workflow or {})
 
         self._listener: Listener = ignore
         self._plan: Plan | None = None
@@ -93,24 +105,40 @@ class Run:
         """No file is overwritten. A run that is cancelled or fails is saved, and then raises."""
         self._listener, record = listener, self._record
         with self.folder.opened(self._disk_needed()), ExitStack() as held:
-            record.restore(self.folder.latest_state())
+            ours = partial(belongs, self._start, self._settings)
+            record.restore(self._shared(self.folder.latest_state(ours)))
             objective = self._backbone.schedule.describe()
             self._notes += self.folder.notes
             self._notes.append(f"Training for {self._settings.steps} steps, with {objective}.")
             self._notes += [f"Resuming from step {record.done}"] * bool(record.done)
+            if (size := self._team.size) > 1:
+                self._notes.append(
+                    f"{size} processes share batches of {self._settings.batch_size}."
+                )
             for note in self._notes:
                 say(listener, note)
             try:
                 return self._finish(self._fit(held))
-            except torch.OutOfMemoryError as error:
-                cause = "The card ran out of memory."
-                remedy = "Close other programs that use it, or set checkpointing to on."
-                raise SBAError(" ".join([cause, remedy, *self._rescue(failed=True)])) from error
             except SBAError as error:
                 raise SBAError(" ".join([str(error), *self._rescue(failed=True)])) from error
             except BaseException as error:
-                say(listener, " ".join(self._rescue(failed=isinstance(error, Exception))))
+                saved = self._rescue(failed=isinstance(error, Exception))
+                if is_out_of_memory(error):
+                    raise SBAError(" ".join([_OUT_OF_MEMORY, *saved])) from error
+                say(listener, " ".join(saved))
                 raise
+
+    def assist(self, listener: Listener = ignore) -> None:
+        """What the rest of a team does while its leader calls `train`. Nothing is written."""
+        self._listener = listener
+        self._record.restore(self._shared({}))
+        with ExitStack() as held:
+            data, validator = self._encode(held)
+            with self._trainer(data) as trainer:
+                self._train_until(self._settings.steps, trainer, validator)
+
+    def _shared(self, saved: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        return load(self._team.told(save(saved))) if self._team.size > 1 else saved
 
     def _disk_needed(self) -> int:
         """Two states, and the adapters."""
@@ -128,18 +156,22 @@ class Run:
         self._notes.append(text)
         say(self._listener, text)
 
-    def _fit(self, held: ExitStack) -> Previews:
-        backbone, settings, listener = self._backbone, self._settings, self._listener
+    def _encode(self, held: ExitStack) -> tuple[Encoded, Validator]:
+        backbone, settings, how = self._backbone, self._settings, (self._listener, self._team)
         draws = settings.steps * settings.accumulation * settings.batch_size
-        data = unseen = held.enter_context(encoded(backbone, self._dataset, draws, listener))
+        data = unseen = held.enter_context(encoded(backbone, self._dataset, draws, *how))
         if self._held_out:
-            unseen = held.enter_context(encoded(backbone, self._held_out.plain(), 1, listener))
+            unseen = held.enter_context(encoded(backbone, self._held_out.plain(), 1, *how))
         for note in dict.fromkeys([*data.left_out, *unseen.left_out]):
             self._note(note)
+        size = mean_batch_size(data, settings.batch_size)
+        return data, Validator(backbone, unseen.items, settings, size, use_all=unseen is not data)
+
+    def _fit(self, held: ExitStack) -> Previews:
+        settings, listener, record = self._settings, self._listener, self._record
+        data, validator = self._encode(held)
         self._lock(listener)
-        size, record = mean_batch_size(data, settings.batch_size), self._record
-        validator = Validator(backbone, unseen.items, settings, size, use_all=unseen is not data)
-        record.previews = Previews(backbone, data, self._watch, settings.steps, self.folder)
+        record.previews = Previews(self._backbone, data, self._watch, settings.steps, self.folder)
 
         # Previews come from the model as it samples, so training stands down for them. It takes up
         # again from its state, just as a resumed run does.
@@ -171,16 +203,16 @@ class Run:
     def _trainer(self, data: Encoded) -> Iterator[Trainer]:
         """It holds the record's state, and gives it back unless it is caught half changed."""
         backbone, record, adapter = self._backbone, self._record, self._start.copy()
-        settings, listener = self._settings, self._listener
+        settings, listener, team = self._settings, self._listener, self._team
         if self._plan:  # the free memory may have changed, but the numbers must not
             settings = replace(settings, precision="8" if self._plan.eight_bit else "16")
             listener = ignore
-        with fitted(backbone, adapter, data, settings, listener) as (plan, backward):
+        with fitted(backbone, adapter, data, settings, listener, team.size) as (plan, backward):
             if not self._plan:
                 self._plan, self._save_at = plan, time.perf_counter() + _SAVE_SECONDS
                 self._note(plan.describe(settings))
                 record.metadata["sba_base_model_id"] = fingerprint(backbone.unet)
-            trainer = Trainer(backbone, adapter, data, settings, backward, record.state)
+            trainer = Trainer(backbone, adapter, data, settings, backward, record.state, team)
             record.state = {}
             try:
                 yield trainer
@@ -196,7 +228,8 @@ class Run:
             self._pace.append(time.perf_counter() - started)
             self._report(trainer.losses, loss)
             self._look(trainer, validator)
-            self._save_if_due(trainer)
+            if self._team.leads:
+                self._save_if_due(trainer)
 
     def _report(self, losses: list[float], loss: float | None = None) -> None:
         steps, validation = self._settings.steps, self._record.validation
@@ -205,14 +238,14 @@ class Run:
         )
 
     def _look(self, trainer: Trainer, validator: Validator) -> None:
-        """Validate and keep a copy, where due and not done before a stop."""
+        """Validate, log and keep a copy, where due and not done before a stop."""
         done, last = len(trainer.losses), self._settings.steps
         record, watch = self._record, self._watch
         due = done == last or done % (watch.validate_every or validator.interval) == 0
         if due and done not in record.validation:
             started = time.perf_counter()
             with trainer.averaged():
-                loss = validator.loss(self._listener)
+                loss = validator.loss(self._listener, self._team)
             if not math.isfinite(loss):
                 raise SBAError(f"The validation loss is not a number at step {done}. {NAN_REMEDY}")
             if done and record.is_best(loss):
@@ -220,6 +253,9 @@ class Run:
             record.validation[done] = loss
             self._overhead += time.perf_counter() - started
             say(self._listener, f"Step {done}: the loss on {record.validated_on} is {loss:.4f}")
+        if not self._team.leads:
+            return
+        record.log.catch_up(trainer.losses, record.validation)
         if watch.keep_every and 0 < done < last and done % watch.keep_every == 0:
             record.keep(record.adapter(trainer.result()), done, f"_step_{done}")
 
@@ -254,6 +290,7 @@ class Run:
             f"The best was {validation[step]:.4f} at step {step}, saved as {best.name}"
             if best
             else "The last step was also the best",
+            f"Every step's loss is in {self.folder.path.name}/{record.log.path.name}",
         ]
         said = "\n".join(lines), self._notes
         return Outcome(adapter, path, best or path, record.losses, validation, *pictures, *said)

@@ -4,7 +4,7 @@ import errno
 import re
 import shutil
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
@@ -20,7 +20,7 @@ from ..data.store import key_of
 from ..errors import SBAError
 from ..files import PARTIAL, write_whole
 from .recipe import Recipe, differences
-from .state import SUFFIX, Header, read_header, read_state, state_bytes
+from .state import SUFFIX, RunHeader, read_run_header, read_state, state_bytes
 
 KEPT_RUNS = 5  # unfinished ones of a name, besides the current
 _LOCK = ".lock"
@@ -28,7 +28,7 @@ _LOCK = ".lock"
 
 class _Saved(NamedTuple):
     path: Path
-    header: Header
+    header: RunHeader
 
     @property
     def is_managed(self) -> bool:
@@ -60,7 +60,7 @@ class RunFolder:
         self._others: dict[Path, list[_Saved]] = defaultdict(list)  # of its name, by folder
         for path in output.parent.glob(f"*/*{SUFFIX}"):
             try:
-                saved = _Saved(path, read_header(path))
+                saved = _Saved(path, read_run_header(path))
             except SBAError as error:
                 if path.parent.name.startswith(name):
                     self.notes.append(f"The saved run {path.parent.name}/{error}.")
@@ -113,11 +113,13 @@ class RunFolder:
                 f"{free / 1e9:.2g} GB is free. Make room on that disk."
             )
 
-    def latest_state(self) -> dict[str, Tensor]:
+    def latest_state(self, belongs: Callable[[Mapping[str, Tensor]], bool]) -> dict[str, Tensor]:
         """The newest that is whole, or nothing."""
         while self._own:
             try:
-                return read_state(self._own[-1].path)
+                if not belongs(state := read_state(path := self._own[-1].path)):
+                    raise SBAError(f"{path.name} is damaged")
+                return state
             except SBAError as error:
                 self.notes.append(f"The saved run {self._own.pop().path.parent.name}/{error}.")
         if newest := self._other_runs()[-1:]:
@@ -135,12 +137,13 @@ class RunFolder:
         return sorted(filter(None, there), key=lambda run: max(s.path.stat().st_mtime for s in run))
 
     def write(self, name: str, data: bytes) -> None:
-        with _writing(self.path):
+        """A picture. On Windows, one that a viewer holds open stays as it was."""
+        with _writing(self.path), suppress(PermissionError):
             write_whole(self.path / name, data, durable=False)
 
     def save_state(self, step: int, tensors: Mapping[str, Tensor]) -> None:
         """The state before it stays too, in case this one is found damaged."""
-        header = Header(self.name, self.output.stem, step, self._recipe)
+        header = RunHeader(self.name, self.output.stem, step, self._recipe)
         path = self.path / f"step_{step}{SUFFIX}"
         with _writing(self.path):
             while len(self._own) > 1:  # first, as the disk may be nearly full

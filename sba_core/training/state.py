@@ -18,7 +18,7 @@ SUFFIX = ".sba-run"
 
 
 @dataclass(frozen=True)
-class Header:
+class RunHeader:
     name: str  # that the user gave the run
     stem: str  # of the file that it will be saved as
     step: int
@@ -28,18 +28,18 @@ class Header:
         return identity(vars(self), tensors).digest
 
 
-def state_bytes(header: Header, tensors: Mapping[str, Tensor]) -> bytes:
+def state_bytes(header: RunHeader, tensors: Mapping[str, Tensor]) -> bytes:
     metadata = {"run": json.dumps(vars(header)), "checksum": header.checksum(tensors)}
     return save(dict(tensors), {"sba_run_format": FORMAT, **metadata})
 
 
-def _read(path: Path) -> tuple[Header, str]:
+def _read(path: Path) -> tuple[RunHeader, str]:
     try:
         with safe_open(path, framework="pt") as file:
             metadata = file.metadata() or {}
         version = metadata["sba_run_format"]
         if version == FORMAT:
-            header = Header(**json.loads(metadata["run"]))
+            header = RunHeader(**json.loads(metadata["run"]))
             if list(map(type, vars(header).values())) != [str, str, int, dict]:
                 raise TypeError
             return header, metadata["checksum"]
@@ -48,7 +48,7 @@ def _read(path: Path) -> tuple[Header, str]:
     raise SBAError(f"{path.name} is in run format {version[:20]!r}; update ComfyUI-SBA to use it")
 
 
-def read_header(path: Path) -> Header:
+def read_run_header(path: Path) -> RunHeader:
     return _read(path)[0]
 
 

@@ -14,7 +14,8 @@ from ..progress import Listener, ignore, say
 from ..settings import TrainSettings
 from .backbone import Backbone
 from .samples import Item
-from .step import noised, sample_losses
+from .step import batch_of, draw_noise, sample_losses
+from .team import SOLO, Team
 
 _SPARE_FROM, _ONE_IN, _MOST_HELD = 40, 20, 8
 _CALLS_PER_BATCH = 0.04  # a forward pass costs under half of what training a batch does
@@ -69,12 +70,17 @@ class Validator:
         self._timesteps = spread.long().view(each, size, -1).permute(2, 0, 1)
 
     @torch.no_grad()
-    def loss(self, listener: Listener = ignore) -> float:
-        generator, losses = torch.Generator().manual_seed(0), []
+    def loss(self, listener: Listener = ignore, team: Team = SOLO) -> float:
+        generator, dealt = torch.Generator().manual_seed(0), 0
+        total = torch.zeros((), device=self._backbone.device)
         for item, timesteps in zip(self._items, self._timesteps, strict=True):
             sample = item.read()
             for t in timesteps:
-                batch = noised(self._backbone, [sample] * len(t), t.contiguous(), generator)
-                losses.append(sample_losses(self._backbone, batch))
+                noise = draw_noise(len(t), item.shape, generator)
+                share, dealt = team.share(dealt), dealt + len(t)
+                if samples := ([sample] * len(t))[share]:
+                    batch = batch_of(self._backbone, samples, t[share], noise[share])
+                    total += sample_losses(self._backbone, batch).sum()
                 say(listener)
-        return torch.cat(losses).mean().item()
+        team.add_up(total)
+        return total.item() / dealt

@@ -1,0 +1,52 @@
+"""Generating with adapters, to the pictures that ComfyUI's KSampler gives with euler and simple."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import asdict
+from itertools import count
+
+from PIL import Image
+
+from ..adapter.stacked import UNetAdapter
+from ..errors import SBAError
+from ..progress import Listener, Progress, say
+from ..settings import SampleSettings, SteerSettings
+from ..training.backbone import Sampling
+from ..training.metadata import picture_size
+from ..training.previews import as_image
+from .api import apply_adapter
+from .backbone import DiffusersBackbone
+
+
+def pictures(
+    backbone: DiffusersBackbone,
+    adapters: Sequence[tuple[UNetAdapter, float]],
+    settings: SampleSettings,
+    steering: SteerSettings,
+    listener: Listener,
+) -> Iterator[Image.Image]:
+    """One for each seed. The adapters come with their strengths."""
+    positive, negative = map(backbone.encode_prompt, (settings.prompt, settings.negative))
+    sides = settings.width, settings.height, backbone.usual_side
+    size = picture_size([adapter for adapter, _ in adapters], *sides)
+    how, calls = Sampling(size, settings.seed, settings.steps, settings.cfg), count(1)
+
+    def tick() -> None:
+        listener(Progress("Sampling", next(calls), how.calls * settings.pictures))
+
+    with ExitStack() as applied:
+        for adapter, strength in adapters:
+            # The negative prompt follows the positive, and otherwise answers for itself.
+            opened = steering.force_open or adapter.acts_on(positive.context)
+            if not (opened or adapter.acts_on(negative.context)):
+                trigger = adapter.metadata.get("sba_trigger", "")[:100]
+                say(listener, f"The prompt lacks {trigger!r}, so that adapter does nothing.")
+            options = asdict(steering) | {"force_open": opened}
+            applied.enter_context(apply_adapter(backbone.unet.module, adapter, strength, **options))
+        for seed in settings.seeds:
+            pixels = backbone.paint(None, positive, negative, how._replace(seed=seed), tick)
+            if pixels.isnan().any():
+                raise SBAError(
+                    "The picture is not made of numbers. Lower the strength, or use bf16."
+                )
+            yield as_image(pixels)
