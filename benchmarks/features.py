@@ -39,7 +39,7 @@ class Size(NamedTuple):
 
 SIZES = {
     "small": Size(MINIATURE, 30, 192, 16, 150, 20, 10),
-    "large": Size(MINIATURE, 300, 384, 160, 30, 20, 100),
+    "large": Size(MINIATURE, 300, 192, 160, 30, 20, 100),
     "full": Size("random.safetensors", 2, 320, 16, 9, 2, 10),
 }
 Timing = tuple[str, float]  # a feature, and its seconds

@@ -34,7 +34,7 @@ class Tab:
         server.request("/settings", settings | quiet)
         self.context = browser.new_context(**{"viewport": {"width": 1600, "height": 1000}, **view})
         self.page = page = self.context.new_page()
-        self.toasts = page.locator(".p-toast").first
+        self.toasts = page.locator(".p-toast, [data-testid=toast-viewport]").first
         page.on("pageerror", lambda error: self.errors.append(f"{error}\n{error.stack}"))
         page.on("console", self._heard)
         page.route(lambda url: not url.startswith(server.url), self._refuse)

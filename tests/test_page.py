@@ -89,7 +89,7 @@ def test_the_panel_shows_a_finish_a_cached_result_and_a_failure_in_a_subgraph(ne
         expect(page.locator(".sba-notes")).to_contain_text("Saved finished_on_page_00001.")
     tab.wait(LISTED, "finished_on_page_00001.safetensors")
     page.click(SWITCH.format("Unsaved"))
-    page.locator(SWITCH.format("opened")).last.click()
+    page.locator(SWITCH.format("opened")).first.click()
     expect(page.locator(".sba-report")).to_have_value("Pictures: 16\nBuckets: 16 at 128x128")
 
     arm(tab.server, "nan", 2)
@@ -136,7 +136,11 @@ def test_the_template_browser_lists_the_examples_with_their_thumbnails(new_tab):
         thumbnail.scroll_into_view_if_needed()
         tab.wait("(image) => image.naturalWidth > 100", thumbnail.element_handle())
     tab.page.get_by_text("SBA generate").first.click()
-    tab.wait("app.graph.findNodesByType('SBALoader').length")
+    card, details = tab.page.locator(".sba-card"), tab.page.get_by_text("Just open")
+    expect(card.or_(details)).to_be_visible()
+    if details.count():  # newer frontends offer the checkpoint first
+        details.click()
+    expect(card).to_be_visible()
 
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)

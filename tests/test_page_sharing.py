@@ -78,11 +78,8 @@ def export(tab, folder):
 def test_the_file_menu_offers_the_export(new_tab):
     tab = new_tab()
     tab.settle()
-    tab.page.locator(".comfy-menu-button-wrapper").click()
-    expect(tab.page.get_by_role("menuitem", name="File", exact=True)).to_be_visible()
-    tab.page.get_by_role("menuitem", name="File", exact=True).locator("> div").dispatch_event(
-        "click"
-    )
+    tab.page.locator(".comfy-menu-button-wrapper, [data-testid=comfy-menu-button]").click()
+    tab.page.get_by_role("menuitem", name="File", exact=True).get_by_text("File").hover()
     with tab.page.expect_download() as download:
         tab.page.get_by_text("Export with SBA adapters").dispatch_event("click")
     assert download.value.suggested_filename == "Unsaved Workflow.sba.zip"

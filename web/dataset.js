@@ -1,4 +1,5 @@
 /** Dropping a folder or pictures on SBA Dataset. */
+import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { addWidget, button, element } from "./dom.js";
 import { placesOf, setValue, widgetFor } from "./graph.js";
@@ -64,8 +65,12 @@ async function take(node, files, status) {
     const chooser = place && widgetFor(place, "folder");
     if (!chooser) return; // another tab is open by now, or another node chooses the folder
     setValue(chooser, folder);
+    node.showReport(); // the old folder's must not stand for this one
     app.extensionManager.workflow.activeWorkflow.changeTracker.captureCanvasState();
-    await app.queuePrompt(-1, 1, [place.id]);
+    // Newer frontends drop a result that comes before the server has confirmed its job.
+    const show = ({ detail }) => detail.node === place.id && node.showReport(detail.output);
+    api.addEventListener("executed", show);
+    await app.queuePrompt(-1, 1, [place.id]).finally(() => api.removeEventListener("executed", show));
   } finally {
     say(INVITATION);
   }

@@ -99,7 +99,7 @@ class DiffusersBackbone:
 
     def encode_image(self, pixels: Tensor) -> Tensor:
         self._load_only(self._vae)
-        image = pixels.to(self.device).permute(2, 0, 1)[None] * 2 - 1
+        image = pixels[None].to(self.device).movedim(3, 1) * 2 - 1  # channels last is faster
         latent = self._vae.encode(image).latent_dist.mode()[0]
         return latent * float(self._vae.config.scaling_factor)
 
