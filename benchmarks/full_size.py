@@ -22,7 +22,7 @@ from harness.server import Server, running_server
 
 _SAMPLER_STEPS = 2
 _PHASES = re.compile(
-    "Encoding pictures|Encoding captions|Fitting into memory|Training(?=:)|Previewing"
+    "Encoding pictures|Encoding captions|Making the lock|Fitting into memory|Training(?=:)|Previewing"
 )
 
 
@@ -47,6 +47,7 @@ def main() -> None:
     parser.add_argument("photos", type=Path)
     parser.add_argument("--resolution", type=int, default=1024)
     parser.add_argument("--steps", type=int, default=4)
+    parser.add_argument("--trigger", default="a photo", help="Without one, no lock is made.")
     add_shape_option(parser)
     args = parser.parse_args()
 
@@ -59,7 +60,7 @@ def main() -> None:
         print("Device:", server.request("/system_stats")["devices"][0]["name"], flush=True)
 
         graph = Graph(file.name, dtype="bf16")
-        dataset = graph.dataset("photos", trigger="a photo", resolution=args.resolution)
+        dataset = graph.dataset("photos", trigger=args.trigger, resolution=args.resolution)
         node = graph.train(dataset, "full_size", steps=args.steps)
         shown = measured(server, "Loading", graph)
         print(shown[dataset[0]]["text"][0], shown[node.id]["text"][0], sep="\n", flush=True)

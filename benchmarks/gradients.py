@@ -4,6 +4,7 @@ python -m benchmarks.gradients [--resolution 512]
 """
 
 import argparse
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -70,12 +71,15 @@ def _gradients(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--resolution", type=int, default=512)
+    parser.add_argument("--only", default="", help="A regular expression for the rows.")
     add_shape_option(parser)
     case = Case((args := parser.parse_args()).resolution, 1)
     comfy = import_comfyui(cpu=not torch.cuda.is_available(), use_pytorch_cross_attention=True)
     models = Models(args.unet, comfy.model_management.get_torch_device(), torch.bfloat16)
     exact = _gradients(models, case, torch.float32, None)
     for name, options in {"Plain bf16": None, **_PATHS}.items():
+        if not re.search(args.only, name):
+            continue
         found = _gradients(models, case, models.dtype, options)
         whole = torch.cosine_similarity(torch.cat(found), torch.cat(exact), 0, eps=0)
         least = min(map(partial(torch.cosine_similarity, dim=0, eps=0), found, exact))

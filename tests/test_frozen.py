@@ -17,7 +17,7 @@ from sba_core.diffusers.unet import view_of
 from sba_core.frozen import attention, convolution, int8
 from sba_core.frozen.function import Frozen
 from sba_core.frozen.linear import Int8Linear, linear
-from sba_core.frozen.regions import few_kernels
+from sba_core.frozen.regions import can_compile, few_kernels
 from sba_core.frozen.weights import lend
 
 CPU = torch.device("cpu")
@@ -36,7 +36,7 @@ def errors(found, expected):
 
 @pytest.fixture
 def integers():
-    if not int8.has_fast_integers(CPU):
+    if not (int8.has_fast_integers(CPU) and can_compile(CPU)):
         pytest.skip("needs a C++ compiler and a CPU with VNNI")
     with few_kernels():
         yield

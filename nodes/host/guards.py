@@ -18,9 +18,11 @@ def _refuse(*_: Any, **__: Any) -> NoReturn:
     )
 
 
-def _unless_taken_out(model: weakref.ref[Any], method: str, filter_prefix: Any = None) -> Any:
+def _unless_taken_out(
+    model: weakref.ref[Any], method: str, filter_prefix: Any = None, **options: Any
+) -> Any:
     """Merging and LoRA extraction name a prefix. ComfyUI's own bookkeeping names none."""
-    return _refuse() if filter_prefix else getattr(type(model()), method)(model())
+    return _refuse() if filter_prefix else getattr(type(model()), method)(model(), **options)
 
 
 def guard_weights(_parent: Any, model: Any) -> None:

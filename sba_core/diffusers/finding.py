@@ -53,7 +53,7 @@ def _download(name: str) -> Path:
     check_sdxl_folder(folder, name)
     settings = ["scheduler/*.json", "tokenizer*/*", *(f"{part}/config.json" for part in PARTS)]
     fetched([*settings, *(f"{part}/*.fp16*safetensors*" for part in PARTS), "*.index.fp16.json"])
-    if rest := [part for part in PARTS if not any((folder / part).glob("*.safetensors"))]:
+    if rest := [part for part in PARTS if not any((folder / part).glob("*.fp16*.safetensors"))]:
         fetched(
             [f"{part}/*model{end}" for part in rest for end in (".safetensors*", "-*.safetensors")]
         )

@@ -105,7 +105,8 @@ class _Tiled(TorchFunctionMode):
 
 def tiled_on_cpu(forward: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """Run either host's attention layer, with plain attention in it replaced."""
-    if not (x.is_cpu and torch.is_grad_enabled()):
+    narrow = x.dtype == torch.bfloat16 or torch.is_autocast_enabled("cpu")
+    if not (x.is_cpu and narrow and torch.is_grad_enabled()):
         return forward(x, *args, **kwargs)
     with _Tiled():
         return forward(x, *args, **kwargs)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .regions import can_compile, region
+from .regions import region
 
 FEWEST_ROWS = 17  # that CUDA's integer matmul takes
 _PART_BYTES = 2**25  # malloc maps anything larger afresh, page by page
@@ -14,10 +14,8 @@ _PART_BYTES = 2**25  # malloc maps anything larger afresh, page by page
 def has_fast_integers(device: torch.device) -> bool:
     """Without these instructions, torch's integer matmul is missing or is a plain loop."""
     if device.type == "cuda":
-        fast = torch.version.cuda is not None and torch.cuda.get_device_capability(device) >= (8, 0)
-    else:
-        fast = device.type == "cpu" and torch.cpu._is_vnni_supported()
-    return fast and can_compile(device)
+        return torch.version.cuda is not None and torch.cuda.get_device_capability(device) >= (8, 0)
+    return device.type == "cpu" and torch.cpu._is_vnni_supported()
 
 
 def quantised(x: Tensor, axes: int = 1) -> tuple[Tensor, Tensor]:

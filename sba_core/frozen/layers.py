@@ -7,7 +7,6 @@ from typing import Any
 
 from torch import nn
 
-from .attention import tiled_on_cpu
 from .convolution import convolution
 from .geglu import geglu
 
@@ -34,6 +33,8 @@ def is_unpatched(module: nn.Module) -> bool:
 
 def speed_up(undo: ExitStack, unet: nn.Module, compiled: bool = False) -> None:
     """Until `undo` closes, the UNet computes the same, keeps less for backward and is faster."""
+    from .attention import tiled_on_cpu  # registering its operators would slow ComfyUI's start
+
     for module in unet.modules():
         kind = type(module).__name__
         if kind in ("Attention", "CrossAttention"):
