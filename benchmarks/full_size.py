@@ -22,7 +22,7 @@ from harness.server import Server, running_server
 
 _SAMPLER_STEPS = 2
 _PHASES = re.compile(
-    "Encoding pictures|Encoding captions|Making the lock|Fitting into memory|Training(?=:)|Previewing"
+    "Encoding (?:pictures|captions)|Making the lock|Fitting into memory|Training(?=:)|Previewing"
 )
 
 

@@ -48,7 +48,9 @@ def test_a_toml_file_and_then_its_adapter_give_the_same_run(tmp_path):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
 def test_a_recipe_as_notepad_saves_it(tmp_path, encoding):
     (clean := tmp_path / "a.toml").write_text(RECIPE, "utf-8")
-    (saved := tmp_path / "b.toml").write_text(RECIPE, encoding, newline="\r\n")
+    (saved := tmp_path / "b.toml").write_text(
+        RECIPE.replace(" = ", "\xa0= "), encoding, newline="\r\n"
+    )
     assert read_recipe(saved) == read_recipe(clean)
 
 

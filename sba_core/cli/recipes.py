@@ -1,6 +1,7 @@
 """A run's settings from a TOML file, or from the adapter that it wrote."""
 
 import json
+import re
 import sys
 from collections.abc import Mapping
 from difflib import get_close_matches
@@ -63,10 +64,10 @@ def _of_toml(path: Path) -> dict[str, Any]:
     from ..data.listing import File
 
     slashes = "Write a Windows path in single quotes, or with forward slashes."
+    text = read_text(File(path.name, path, None), _MAX_BYTES)
+    text = re.sub("\r\n?", "\n", text).replace("\xa0", " ")  # as pasted from a web page
     try:
-        table = tomllib.loads(text := read_text(File(path.name, path, None), _MAX_BYTES))
-    except SBAError:
-        raise
+        table = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         raise SBAError(f"not TOML: {error}." + f" {slashes}" * ("\\" in text)) from None
     values = {name.replace("-", "_"): value for name, value in table.items()}
