@@ -61,7 +61,7 @@ def test_accumulation_equals_a_larger_batch(run, tmp_path, monkeypatch):
         each = (noised(backbone, [s], t, torch.Generator().manual_seed(0)) for s in samples)
         return Batch(*map(torch.cat, zip(*each, strict=True)))
 
-    monkeypatch.setattr(loop, "noised", with_fixed_noise)
+    monkeypatch.setattr(loop, "batch_of", with_fixed_noise)
     monkeypatch.setattr("sba_core.training.objective._LEAN", 1.0)  # no weights for the timesteps
     common = {"dataset": dataset, "caption_dropout": 0, "steps": 3}
     whole, parts = run(batch_size=4, **common), run(batch_size=3, accumulation=2, **common)
