@@ -3,7 +3,9 @@
 python dev.py demo     train and sample in a real ComfyUI, and write a before-and-after sheet
 python dev.py bench    time this trainer beside its peers, at SDXL's full size; see --help
 python dev.py bench quality    compare what an SBA and a LoRA learn, on the miniature
-python dev.py test     run the tests; further arguments go to pytest
+python dev.py test     run the quick tests; further arguments go to pytest
+python dev.py test --all       run the slow ones too
+python dev.py test --windows   run the tests of files, runs and the server under Wine
 python dev.py lint     run ruff and mypy
 python dev.py setup    only install, and print the ComfyUI folder in use
 """
@@ -17,7 +19,7 @@ from pathlib import Path
 ROOT = Path(__file__).absolute().parent
 sys.path.insert(0, str(ROOT))  # the Python of a portable ComfyUI does not add this itself
 
-from harness import environment  # noqa: E402
+from harness import environment, wine  # noqa: E402
 
 # These can also run in the Python of a user's own ComfyUI, whose torch suits their card.
 PROGRAMS = {
@@ -25,6 +27,13 @@ PROGRAMS = {
     "bench": "benchmarks.side_by_side",
     "bench quality": "benchmarks.quality",
 }
+# What Windows could do differently: files, locks, cancel, resume and the server.
+UNDER_WINE = [
+    *(f"tests/quick/{subject}" for subject in ("data", "files", "server")),
+    *(f"tests/quick/training/test_{name}.py" for name in ("platforms", "resume")),
+    "tests/quick/adapter/test_file.py",
+    "tests/quick/command/test_command.py",
+]
 
 
 def run(*arguments: str | Path, cwd: Path = ROOT) -> None:
@@ -44,6 +53,18 @@ def lint() -> None:
     run(*mypy, "-m", "dev", "-p", "harness", "-p", "demo", "-p", "benchmarks")
 
 
+def test(arguments: list[str]) -> None:
+    """Files are shared out among processes, each of which starts its servers once."""
+    rest = [argument for argument in arguments if argument not in ("--all", "--windows")]
+    pytest = ["-m", "pytest", "--numprocesses=auto", "--dist=loadfile", "--no-loadscope-reorder"]
+    if "--windows" in arguments:
+        wine.set_up()
+        sys.exit(wine.run_python(*pytest, "-o", f"testpaths={' '.join(UNDER_WINE)}", *rest))
+    environment.set_up_browser()
+    tiers = "tests/slow tests/quick" if "--all" in arguments else "tests/quick"
+    run(*pytest, "-o", f"testpaths={tiers}", *rest)
+
+
 def main() -> None:
     command, *rest = sys.argv[1:] or [""]
     if rest and f"{command} {rest[0]}" in PROGRAMS:
@@ -59,8 +80,7 @@ def main() -> None:
     if command in PROGRAMS:
         run("-m", PROGRAMS[command], *rest)
     elif command == "test":
-        environment.set_up_browser()
-        run("-m", "pytest", *rest)
+        test(rest)
     elif command == "lint":
         lint()
     else:

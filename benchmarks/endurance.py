@@ -49,7 +49,8 @@ def endings(server: Server, checkpoint: str) -> None:
         for _ in range(times):
             if event:
                 graph = Graph(checkpoint)
-                graph.add("InBackward", model=graph.model, event=event, step=2)
+                graph.add("Census", model=graph.model)  # keeps the model in ComfyUI's cache
+                graph.add("InBackward", event=event, step=2)
                 server.run(graph)
             graph = Graph(checkpoint)
             dataset = graph.dataset(resolution=64)

@@ -1,4 +1,4 @@
-"""Checkpoint files with seeded random weights, for when only a model's shape matters."""
+"""Checkpoint files for ComfyUI: the miniature, or any shape with seeded random weights."""
 
 import multiprocessing
 from argparse import ArgumentParser
@@ -13,7 +13,10 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from sba_core.diffusers.layout import SDXL, read_config
+from sba_core.settings import ModelSettings
 
+from .environment import ROOT
+from .graph import MINIATURE
 from .inprocess import import_comfyui, import_from_pack
 
 SDXL_VAE = "stabilityai/sdxl-vae"
@@ -72,15 +75,32 @@ def write_checkpoint(path: Path, config: Mapping[str, Any]) -> None:
 
 
 def _write_checkpoint(path: Path, config: Mapping[str, Any]) -> None:
-    comfy = import_comfyui()
-    encoders = comfy.sdxl_clip.SDXLClipModel(device="meta").state_dict()
-    stored = comfy.supported_models.SDXL({}).process_clip_state_dict_for_saving(encoders)
+    encoders = _as_stored(import_comfyui().sdxl_clip.SDXLClipModel(device="meta"))
+    weights = random_unet_weights(empty_unet(config)) | _random_like(encoders, torch.float8_e4m3fn)
+    save_file(weights | _real_vae(), path)
+
+
+def _as_stored(encoders: nn.Module) -> dict[str, Tensor]:
+    sdxl = import_comfyui().supported_models.SDXL({})
+    stored = sdxl.process_clip_state_dict_for_saving(encoders.state_dict())
+    return {key: tensor for key, tensor in stored.items() if tensor.is_floating_point()}
+
+
+def _real_vae() -> dict[str, Tensor]:
     vae = load_file(hf_hub_download(SDXL_VAE, "sdxl_vae.safetensors"))
-    weights = {
-        **random_unet_weights(empty_unet(config)),
-        **_random_like(
-            {k: t for k, t in stored.items() if t.is_floating_point()}, torch.float8_e4m3fn
-        ),
-        **{f"first_stage_model.{key}": tensor for key, tensor in vae.items()},
-    }
-    save_file(weights, path)
+    return {f"first_stage_model.{key}": tensor for key, tensor in vae.items()}
+
+
+@torch.inference_mode()
+def write_miniature(path: Path) -> None:
+    """The miniature's UNet and text encoders with SDXL's real VAE, in fp16, as checkpoints come.
+
+    ComfyUI's loaders know this shape on a server with the probes.
+    """
+    load = import_from_pack("nodes.host.loading").load_sdxl
+    model, clip, _ = load(ROOT / MINIATURE, ModelSettings("fp16"))
+    weights = model.model.diffusion_model.state_dict(prefix="model.diffusion_model.")
+    weights |= _as_stored(clip.cond_stage_model) | _real_vae()
+    save_file(
+        {key: t.to(torch.float16, copy=True).contiguous() for key, t in weights.items()}, path
+    )

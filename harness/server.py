@@ -18,10 +18,13 @@ from typing import Any
 import torch
 from PIL import Image
 
+from . import simulated_card
 from .environment import comfyui_folder, copy_pack
 from .graph import Graph
+from .simulated_card import Model
 
 _START_SECONDS = 180
+_DEAD_WORKER = "(prompt_worker):\nTraceback"  # the server still answers, but runs nothing
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -60,8 +63,11 @@ class Server:
 
     def wait(self, job: str) -> dict[str, Any]:
         """What each node showed, by node id."""
+        pause = 0.01
         while not (history := self.request(f"/history/{job}")):
-            time.sleep(0.1)
+            if _DEAD_WORKER in (log := self.log()):
+                raise RuntimeError(f"ComfyUI's queue has stopped:\n{log[-4000:]}")
+            time.sleep(pause := min(1.2 * pause, 0.1))
         for event, details in history[job]["status"]["messages"]:
             if event == "execution_error":
                 raise WorkflowError(f"{details['node_type']}: {details['exception_message']}")
@@ -72,6 +78,15 @@ class Server:
     def run(self, graph: Graph, **extra: Any) -> dict[str, Any]:
         return self.wait(self.queue(graph, **extra))
 
+    def free(self, everything: bool = False) -> None:
+        """Unload Models, or with `everything` also drop the cached outputs, as the page does."""
+        self.request("/free", {"unload_models": True, "free_memory": everything})
+        # ComfyUI acts on that between two jobs, so it is done before any job after this one.
+        graph = Graph()
+        graph.nodes.clear()
+        graph.add("PreviewAny", source=graph.add("PrimitiveInt", value=0)[0])
+        self.run(graph)
+
     def file(self, entry: dict[str, str]) -> Path:
         return self.base / entry["type"] / entry["subfolder"] / entry["filename"]
 
@@ -81,24 +96,33 @@ class Server:
 
 
 @contextmanager
-def running_server(base: Path, *flags: str, probes: bool = False) -> Iterator[Server]:
-    """Start ComfyUI with `base` as its only folder, so that a user's own files stay untouched."""
+def running_server(
+    base: Path, *flags: str, probes: bool = False, simulated: Model | None = None
+) -> Iterator[Server]:
+    """Start ComfyUI with `base` as its only folder, so that a user's own files stay untouched.
+
+    It runs on the `simulated` card, or else on whichever device this process has.
+    """
+    if simulated_card.installed:
+        simulated = simulated or simulated_card.installed.model
+    launcher = [*simulated.launcher(), "--cuda-malloc-async"] if simulated else [sys.executable]
     copy_pack(base / "custom_nodes" / "ComfyUI-SBA")
     if probes:
-        shutil.copy(Path(__file__).with_name("probe_nodes.py"), base / "custom_nodes")
+        for pack in Path(__file__).with_name("probes").glob("[!_]*.py"):
+            shutil.copy(pack, base / "custom_nodes" / f"probe_{pack.name}")
     for name in ("input", "models/checkpoints", "models/sba"):
         (base / name).mkdir(parents=True, exist_ok=True)
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     command = [
-        *(sys.executable, str(comfyui_folder() / "main.py"), "--base-directory", str(base)),
+        *(*launcher, str(comfyui_folder() / "main.py"), "--base-directory", str(base)),
         *("--listen", "127.0.0.1", "--port", str(port), "--database-url", "sqlite:///:memory:"),
         *("--disable-api-nodes", "--disable-auto-launch", *flags),
         # extra_model_paths.yaml may name a user's other packs.
         *("--disable-all-custom-nodes", "--whitelist-custom-nodes"),
         *(pack.name for pack in (base / "custom_nodes").iterdir()),
-        *(() if torch.accelerator.is_available() else ("--cpu",)),
+        *(() if simulated or torch.accelerator.is_available() else ("--cpu",)),
     ]
     env = {name: value for name, value in os.environ.items() if name != "SBA_CACHE_DIR"}
     with (base / "server.log").open("wb") as log:

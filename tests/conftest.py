@@ -1,16 +1,34 @@
 import copy
+import gc
+import os
 
 import pytest
 import torch
 from diffusers import StableDiffusionXLPipeline
-from support import MINI, load_in_comfyui
+from support import DATASET, MINI, load_in_comfyui, read, samples_of
 
-from harness.checkpoints import NARROW_UNET, write_checkpoint
+from harness.checkpoints import NARROW_UNET, write_checkpoint, write_miniature
 from harness.inprocess import import_from_pack
 from harness.page import Tab, chromium
 from harness.server import running_server
 from sba_core.diffusers.backbone import DiffusersBackbone
 from sba_core.settings import DTYPES
+
+pytest_plugins = ["on_card"]
+
+
+def pytest_xdist_auto_num_workers():
+    """A core for each. Tests would take a real card's memory from each other, so it gets none."""
+    workers = 0 if torch.cuda.is_available() else min(os.cpu_count(), 4)
+    if workers:
+        os.environ.setdefault("OMP_NUM_THREADS", str(os.cpu_count() // workers))
+    return workers
+
+
+def pytest_collection_finish():
+    """Every run collects garbage, which would otherwise walk through all that was imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
@@ -84,6 +102,12 @@ def narrow_checkpoint(server):
     return path
 
 
+@pytest.fixture(scope="session")
+def miniature_checkpoint(tmp_path_factory):
+    write_miniature(path := tmp_path_factory.mktemp("checkpoint") / "miniature.safetensors")
+    return path
+
+
 @pytest.fixture(params=["diffusers", "comfyui"])
 def new_backbone(request, new_pipeline):
     """The miniature in each host."""
@@ -123,3 +147,10 @@ def tab(request, new_tab):
     """In each of the two node renderers."""
     renderer, theme = request.param.split(", ")
     return new_tab(vue=renderer == "vue", theme=theme)
+
+
+@pytest.fixture(scope="session")
+def data(new_pipeline):
+    """Four encoded samples of the demo's."""
+    backbone = DiffusersBackbone(new_pipeline(), torch.device("cpu"))
+    return samples_of(backbone, read(DATASET))[:4]

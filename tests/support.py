@@ -1,6 +1,6 @@
 """Small builders that several test files share."""
 
-import sys
+import sysconfig
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +13,7 @@ from harness.environment import ROOT
 from harness.graph import Graph
 from harness.inprocess import import_from_pack
 from sba_core import UNetAdapter
+from sba_core.cli import main
 from sba_core.data.folder import read_dataset
 from sba_core.diffusers.backbone import DiffusersBackbone
 from sba_core.diffusers.unet import view_of
@@ -34,7 +35,17 @@ MINI = ROOT / "demo" / "mini_sdxl"
 DATASET = ROOT / "demo" / "dataset"
 HELD_OUT = ROOT / "demo" / "held_out"
 STORED = ROOT / "tests" / "stored"
-SBA = Path(sys.executable).with_name("sba")
+SBA = Path(sysconfig.get_path("scripts"), "sba")
+CPU = torch.device("cpu")
+SMALL_PICTURE = ["--steps", "4", "--cfg", "3", "--width", "64", "--height", "64"]
+NEW_ADAPTER = {
+    "rank": 4,
+    "num_bases": 4,
+    "inject_into_ffn": True,
+    "inject_into_resnet": True,
+    "seed": 0,
+}
+DOCS = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), ROOT / "demo" / "README.md"]
 
 
 def train_arguments(output, *more):
@@ -110,6 +121,8 @@ def link(path, target):
         path.symlink_to(target, target_is_directory=target.is_dir())
     except OSError:
         pytest.skip("this account may not make links")
+    if not path.is_symlink():
+        pytest.skip("Wine only pretends to make links")
 
 
 def contents(folder):
@@ -185,7 +198,7 @@ def saved(server, shown):
 def arm(server, event, step):
     """Make the next run meet `event` in the backward pass of that step."""
     graph = Graph()
-    graph.add("InBackward", model=graph.model, event=event, step=step)
+    graph.add("InBackward", event=event, step=step)
     server.run(graph)
 
 
@@ -194,3 +207,19 @@ def locked_adapter(pipeline, trigger, seed=0):
     lock = make_lock(DiffusersBackbone(pipeline, torch.device("cpu")), trigger)
     adapter.metadata = {"sba_trigger": trigger, "sba_lock": lock.as_text()}
     return adapter
+
+
+def sampled(output, *options, model=MINI):
+    line = ["sample", "--model", model, "--output", output, *SMALL_PICTURE, *options]
+    assert main(list(map(str, line))) == 0
+    return pixels(output) if output.exists() else None
+
+
+def by_the_nodes(server, graph, model, prompt, **settings):
+    node = graph.picture(graph.sample(model, prompt, 64, steps=4, scheduler="simple", **settings))
+    return pixels(server.picture(server.run(graph)[node.id]))
+
+
+def answer(unet, **options):
+    with torch.no_grad():
+        return unet(**unet_inputs(**options)).sample

@@ -1,48 +1,36 @@
 """Every plan against the plain path in both hosts, and the way a plan is arrived at."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 from diffusers import UNet2DConditionModel
+from gradients import in_dtype, least_cosine, plain_gradients, planned_gradients
 from support import (
-    DATASET,
-    HELD_OUT,
+    CPU,
     MINI,
-    fit,
     load_in_comfyui,
     random_adapter,
     random_data,
-    read,
     same_weights,
-    samples_of,
 )
 from torch.overrides import TorchFunctionMode
 
-from benchmarks.gradients import plainly
 from benchmarks.meters import Allocations, Operations
 from harness.checkpoints import SDXL_UNET
 from harness.inprocess import import_comfyui, import_from_pack
 from sba_core import SBAError, UNetAdapter
-from sba_core.adapter.attachment import Attachment
 from sba_core.diffusers.backbone import DiffusersBackbone
-from sba_core.frozen.regions import can_compile
 from sba_core.settings import AdapterSettings, TrainSettings
-from sba_core.training.backbone import Text
 from sba_core.training.fitting import fitted
 from sba_core.training.footprint import Shape
 from sba_core.training.loop import Trainer
 from sba_core.training.order import possible_calls
 from sba_core.training.planner import Planner
 from sba_core.training.recompute import Recompute
-from sba_core.training.samples import Encoded, Item
+from sba_core.training.samples import Encoded
 from sba_core.training.step import Step, noised
-from sba_core.training.validation import Validator
 
-CPU = torch.device("cpu")
 comfy = import_comfyui()
 ComfyBackbone = import_from_pack("nodes.host.backbone").ComfyBackbone
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA card")
 
 
 @pytest.fixture
@@ -56,39 +44,6 @@ def reshaped(new_pipeline):
         return DiffusersBackbone(pipeline, torch.device("cuda") if device == "meta" else CPU)
 
     return build
-
-
-@pytest.fixture(scope="module")
-def data(new_pipeline):
-    backbone = DiffusersBackbone(new_pipeline(), CPU)
-    return samples_of(backbone, read(DATASET))[:4]
-
-
-def in_dtype(samples, dtype):
-    return [replace(s, text=Text(*(part.to(dtype) for part in s.text))) for s in samples]
-
-
-def gradients(backbone, adapter, samples, run):
-    t = torch.linspace(50, 950, len(samples)).long()
-    adapter.zero_grad(set_to_none=False)
-    batch = noised(backbone, samples, t, torch.Generator().manual_seed(0))
-    run(torch.ones((), device=backbone.device), *batch)
-    return [p.grad.flatten().cpu().clone() for p in adapter.parameters()]
-
-
-def plain_gradients(backbone, adapter, samples):
-    with plainly(backbone, adapter) as run:
-        return gradients(backbone, adapter, samples, run)
-
-
-def planned_gradients(backbone, adapter, samples, **options):
-    samples, settings = in_dtype(samples, backbone.dtype), TrainSettings(batch_size=4, **options)
-    with fitted(backbone, adapter, Encoded.holding(samples, None), settings) as (plan, run):
-        return plan, gradients(backbone, adapter, samples, run)
-
-
-def least_cosine(found, expected):
-    return min(torch.cosine_similarity(a, b, 0) for a, b in zip(found, expected, strict=True))
 
 
 def test_every_degree_of_recomputing_gives_the_plain_gradients(new_backbone, unet, data):
@@ -108,44 +63,6 @@ def test_every_degree_of_recomputing_gives_the_plain_gradients(new_backbone, une
     assert seen[0] == Recompute()
     assert any(what.feed_forwards and not what.blocks for what in seen)
     assert len(seen[-1].blocks) > len(backbone.unet.blocks) / 2
-
-
-@pytest.mark.parametrize(
-    ("dtype", "options", "least"),
-    [
-        ("bf16", {}, 0.998),
-        ("bf16", {"compile": "on", "checkpointing": "on"}, 0.998),
-        ("fp32", {"precision": "8", "compile": "off"}, 0.99),
-        ("bf16", {"precision": "8", "compile": "off", "checkpointing": "on"}, 0.99),
-        ("bf16", {"precision": "8"}, 0.99),
-    ],
-)
-def test_rounded_paths_point_the_same_way(new_backbone, unet, data, dtype, options, least):
-    adapter = random_adapter(unet)
-    plan, found = planned_gradients(new_backbone(dtype), adapter, data, **options)
-    assert plan.eight_bit == ("precision" in options)
-    wanted = options.get("compile", "on" if plan.eight_bit else "off") == "on"
-    assert plan.compiled == (wanted and can_compile(CPU))
-    assert least <= least_cosine(found, plain_gradients(new_backbone(), adapter, data)) < 1
-
-
-def test_8_bits_reach_the_same_held_out_loss(new_pipeline, tmp_path):
-    dataset, held_out = read(DATASET), read(HELD_OUT)
-    judge = DiffusersBackbone(new_pipeline(), CPU)
-    items = list(map(Item.holding, samples_of(judge, held_out)))
-    validator = Validator(judge, items, TrainSettings(steps=1), batch_size=8)
-
-    def loss(**options):
-        backbone = DiffusersBackbone(new_pipeline(torch.bfloat16), CPU)
-        start = UNetAdapter.create(backbone.unet, AdapterSettings(), seed=0)
-        outcome = fit(backbone, dataset, tmp_path, start=start, steps=120, batch_size=2, **options)
-        with Attachment(outcome.adapter, judge.unet):
-            return validator.loss()
-
-    expected = loss(precision="16")
-    assert expected < validator.loss() / 2
-    assert loss(precision="8") == pytest.approx(expected, rel=0.03)
-    assert loss(precision="8", compile="off") == pytest.approx(expected, rel=0.03)
 
 
 @pytest.mark.parametrize("bypass", [False, True])
@@ -318,16 +235,3 @@ def test_a_step_on_sdxls_layers_dispatches_under_9000_operations(reshaped, unet)
         Trainer(backbone, adapter, held, settings, run).step()
     assert len(adapter.layers) == 582
     assert 5000 < operations.count <= 9000
-
-
-@needs_cuda
-@pytest.mark.parametrize("precision", ["16", "8"])
-@pytest.mark.parametrize(
-    "options", [{}, {"compile": "on"}, {"cuda_graphs": True, "checkpointing": "on"}]
-)
-def test_a_card_gives_the_cpus_gradients(new_pipeline, unet, data, precision, options):
-    adapter = random_adapter(unet)
-    expected = plain_gradients(DiffusersBackbone(new_pipeline(), CPU), adapter, data)
-    backbone = DiffusersBackbone(new_pipeline(), torch.device("cuda"))
-    _, found = planned_gradients(backbone, adapter, data, precision=precision, **options)
-    assert least_cosine(found, expected) >= 0.99

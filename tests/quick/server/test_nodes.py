@@ -6,14 +6,12 @@ import pytest
 import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
-from support import latents, picture, random_adapter, same_weights, sample, saved
+from support import NEW_ADAPTER, latents, random_adapter, same_weights, sample, saved
 
 from harness.checkpoints import NARROW_UNET, empty_unet, random_unet_weights
 from harness.graph import Graph
 from harness.server import WorkflowError
 from sba_core import load_adapter, save_adapter
-
-NEW = {"rank": 4, "num_bases": 4, "inject_into_ffn": True, "inject_into_resnet": True, "seed": 0}
 
 
 def install(server, adapter, name):
@@ -54,7 +52,7 @@ def test_every_node_has_tooltips_and_a_help_page(server):
 
 def test_a_new_adapter_and_strength_0_change_nothing(server, base, installed):
     graph = Graph()
-    new = graph.add("SBAInject", model=graph.model, **NEW)[0]
+    new = graph.add("SBAInject", model=graph.model, **NEW_ADAPTER)[0]
     models = (
         graph.add("SBAApply", model=graph.model, adapter=new, strength=1.0)[0],
         graph.load_adapter(installed, strength=0.0)[0],
@@ -143,7 +141,7 @@ def test_the_node_fits_a_memory_limit_says_how_and_leaves_the_model_alone(server
 
 def test_inject_train_and_save_leave_their_inputs_alone(server):
     graph = Graph()
-    new = graph.add("SBAInject", model=graph.model, **NEW)[0]
+    new = graph.add("SBAInject", model=graph.model, **NEW_ADAPTER)[0]
     trained = graph.train(graph.dataset(), "chain", adapter=new, steps=2)
     saves = [graph.add("SBASave", adapter=link, name="chain") for link in (trained[1], new)]
     shown = server.run(graph)
@@ -169,12 +167,6 @@ def test_a_loaded_adapter_that_is_trained_further_counts_once(server, installed)
     assert torch.equal(
         latents(server, graph, sample(graph, graph.load_adapter(installed)[0]))[0], untrained
     )
-
-
-@pytest.fixture(scope="module")
-def checkpoint(server, narrow_checkpoint):
-    yield narrow_checkpoint.name
-    server.request("/free", {"unload_models": True, "free_memory": True})
 
 
 def test_wrong_files_are_named_and_left_as_they_are(server, base, installed):
@@ -231,28 +223,3 @@ def test_a_model_that_is_not_sdxl_is_refused(server, installed, stock):
     graph.add("SBASave", adapter=graph.load_adapter(installed)[1], name="never")
     with pytest.raises(WorkflowError, match="not SDXL: ComfyUI loaded it as SD15"):
         server.run(graph)
-
-
-@pytest.mark.parametrize("stock", [True, False])
-def test_a_checkpoint_file_trains_and_samples_behind_either_loader(
-    server, checkpoint, installed, stock
-):
-    picture(server.base / "input" / "one" / "a.png", (64, 64), caption="a red square")
-    graph = Graph(checkpoint, stock)
-    (before,) = latents(server, graph, sample(graph, graph.model, steps=1))
-    node = graph.train(graph.dataset("one"), "narrow", steps=2, lr=0.01)
-    path = saved(server, server.run(graph)[node.id])
-    assert load_adapter(path).metadata["sba_base_model"] == checkpoint
-    models = graph.model, graph.load_adapter(path.name)[0]
-    after, adapted = latents(server, graph, *(sample(graph, model, steps=1) for model in models))
-    assert torch.equal(after, before)
-    assert adapted.isfinite().all() and not torch.allclose(adapted, before, atol=0.01)
-
-    new = graph.add("SBAInject", model=graph.model, **NEW)[0]
-    applied = graph.add("SBAApply", model=graph.model, adapter=new, strength=1.0)[0]
-    save = graph.add("SBASave", adapter=new, name="narrow_new")
-    assert load_adapter(saved(server, server.run(graph)[save.id])).rank == NEW["rank"]
-    assert torch.equal(latents(server, graph, sample(graph, applied, steps=1))[0], before)
-
-    with pytest.raises(WorkflowError, match="made for another model"):
-        latents(server, graph, sample(graph, graph.load_adapter(installed)[0]))

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import pytest
 import torch
 import torch.nn.functional as F
-from support import random_adapter, unet_inputs
+from support import CPU, random_adapter, unet_inputs
 from torch import nn
 from torch.testing import assert_close
 
@@ -19,8 +19,6 @@ from sba_core.frozen.function import Frozen
 from sba_core.frozen.linear import Int8Linear, linear
 from sba_core.frozen.regions import can_compile, few_kernels
 from sba_core.frozen.weights import lend
-
-CPU = torch.device("cpu")
 
 
 def with_gradients(function, *inputs):

@@ -2,32 +2,23 @@
 
 import os
 import shutil
-import socket
 import subprocess
 
 import pytest
-import torch
-from safetensors.torch import load_file, save_file
-from support import MINI, SBA, locked_adapter, picture, pixels, random_adapter
+from support import (
+    MINI,
+    SBA,
+    SMALL_PICTURE,
+    by_the_nodes,
+    locked_adapter,
+    pixels,
+    random_adapter,
+    sampled,
+)
 
 from harness.graph import Graph
-from sba_core import SBAError, load_adapter, save_adapter
+from sba_core import save_adapter
 from sba_core.cli import main
-from sba_core.diffusers.backbone import DiffusersBackbone
-from sba_core.settings import ModelSettings
-
-QUICK = ["--steps", "4", "--cfg", "3", "--width", "64", "--height", "64"]
-
-
-def sampled(output, *options, model=MINI):
-    line = ["sample", "--model", model, "--output", output, *QUICK, *options]
-    assert main(list(map(str, line))) == 0
-    return pixels(output) if output.exists() else None
-
-
-def by_the_nodes(server, graph, model, prompt, **settings):
-    node = graph.picture(graph.sample(model, prompt, 64, steps=4, scheduler="simple", **settings))
-    return pixels(server.picture(server.run(graph)[node.id]))
 
 
 @pytest.mark.parametrize(
@@ -74,47 +65,6 @@ def test_sample_says_when_a_lock_is_shut_numbers_its_pictures_and_overwrites_non
         assert message in capsys.readouterr().err.splitlines()[-1]
 
 
-def test_a_single_file_trains_with_no_network_and_samples_as_in_comfyui(
-    server, narrow_checkpoint, tmp_path, monkeypatch
-):
-    folder = picture(tmp_path / "one" / "a.png", (64, 64), caption="a red square").parent
-    path = server.base / "models" / "sba" / "from_the_command.safetensors"
-    options = ["--prompt", "a red square!", "--adapter", path]
-    with monkeypatch.context() as patch:
-        patch.setattr(socket, "getaddrinfo", lambda *_, **__: pytest.fail("It went online."))
-        line = ["train", "--model", narrow_checkpoint, "--dataset", folder, "--steps", 2]
-        line += ["--lr", 0.01, "--output", tmp_path / "a.safetensors"]
-        assert main(list(map(str, line))) == 0
-        shutil.copy(tmp_path / "a.safetensors", path)
-        ours = sampled(tmp_path / "a.png", *options, model=narrow_checkpoint)
-    assert load_adapter(path).metadata["sba_base_model"] == "narrow.safetensors"
-    graph = Graph(narrow_checkpoint.name, dtype="fp32")
-    theirs = by_the_nodes(server, graph, graph.load_adapter(path.name)[0], "a red square!")
-    server.request("/free", {"unload_models": True, "free_memory": True})
-    assert ours.std() > 10 and abs(ours - theirs).mean() < 0.5
-
-
-def test_a_single_files_marks_and_faults_are_read(narrow_checkpoint, tmp_path):
-    weights, mark = load_file(narrow_checkpoint), torch.zeros(0)
-
-    def loaded(without="\0", **more):
-        kept = {key: tensor for key, tensor in weights.items() if without not in key}
-        (path := tmp_path / "a.safetensors").unlink(missing_ok=True)
-        save_file(kept | more, path)
-        return DiffusersBackbone.load(path, ModelSettings())
-
-    schedule = loaded(v_pred=mark, ztsnr=mark.clone()).schedule
-    assert schedule.describe() == "v-prediction and zero terminal SNR"
-    for message, changes in {
-        "holds no VAE": {"without": "first_stage_model"},
-        "EDM": {"edm_mean": mark},
-        "lacks the weight": {"without": "resblocks.7.ln_1"},
-        "departs from SDXL's layout": {"without": "output_blocks.0.1.transformer_blocks.4"},
-    }.items():
-        with pytest.raises(SBAError, match=message):
-            loaded(**changes)
-
-
 def test_a_hub_id_is_read_from_the_hubs_cache_or_refused_in_one_line(tmp_path):
     cached, commit = tmp_path / "hub" / "models--someone--mini", "0" * 40
     shutil.copytree(MINI, cached / "snapshots" / commit)
@@ -123,7 +73,7 @@ def test_a_hub_id_is_read_from_the_hubs_cache_or_refused_in_one_line(tmp_path):
     offline = os.environ | {"HF_HUB_CACHE": str(cached.parent), "HF_HUB_OFFLINE": "1"}
 
     def run(model, env):
-        line = [SBA, "sample", "--model", model, "--output", "a.png", *QUICK]
+        line = [SBA, "sample", "--model", model, "--output", "a.png", *SMALL_PICTURE]
         return subprocess.run(line, cwd=tmp_path, env=env, capture_output=True, text=True)
 
     assert "Hugging Face did not give it" in run("someone/else", offline).stderr.splitlines()[-1]

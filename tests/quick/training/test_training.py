@@ -2,13 +2,11 @@ import weakref
 
 import pytest
 import torch
-from support import DATASET, HELD_OUT, fit, picture, read, same_weights
+from support import CPU, DATASET, HELD_OUT, fit, picture, read, same_weights
 
 from sba_core.diffusers.backbone import DiffusersBackbone
 from sba_core.training import loop
 from sba_core.training.step import Batch, noised
-
-CPU = torch.device("cpu")
 
 
 @pytest.fixture

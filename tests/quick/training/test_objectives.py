@@ -8,7 +8,7 @@ import torch
 from diffusers import DDPMScheduler, PNDMScheduler
 from diffusers.optimization import get_scheduler
 from diffusers.training_utils import compute_snr
-from support import fit, picture, random_data, read
+from support import CPU, fit, picture, random_data, read
 from torch.testing import assert_close
 
 from sba_core import load_adapter
@@ -19,7 +19,6 @@ from sba_core.training import loop
 from sba_core.training.objective import NoiseSchedule
 from sba_core.training.step import batch_of, draw_noise, sample_losses
 
-CPU = torch.device("cpu")
 SDXL = {"beta_schedule": "scaled_linear", "beta_start": 0.00085, "beta_end": 0.012}
 PREDICTIONS = ["epsilon", "v_prediction"]
 

@@ -10,6 +10,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 from support import (
+    CPU,
     Cancelled,
     at_step,
     fit,
@@ -29,7 +30,6 @@ from sba_core.diffusers.backbone import DiffusersBackbone
 from sba_core.training import run_folder
 from sba_core.training.state import read_run_header
 
-CPU = torch.device("cpu")
 RECIPE = {"steps": 6, "batch_size": 2, "validate_every": 1}
 
 

@@ -6,7 +6,7 @@ import torch
 from accelerate import cpu_offload
 from diffusers import AutoPipelineForImage2Image, AutoPipelineForInpainting, UNet2DConditionModel
 from peft import LoraConfig
-from support import locked_adapter, random_adapter, stir, texture, unet_inputs
+from support import answer, locked_adapter, random_adapter, stir, texture, unet_inputs
 from torch.testing import assert_close
 from torch.utils._pytree import tree_map
 
@@ -96,11 +96,6 @@ def test_other_models_are_refused():
 def test_an_optimizer_needs_an_adapter(unet):
     with pytest.raises(SBAError, match="inject_sba_into_diffusers_unet first"):
         configure_sba_optimizer(unet)
-
-
-def answer(unet, **options):
-    with torch.no_grad():
-        return unet(**unet_inputs(**options)).sample
 
 
 def test_several_adapters_add_up_and_leave_in_any_order(unet):
@@ -196,28 +191,6 @@ def test_a_peft_lora_comes_fuses_and_goes_beside_an_adapter(unet, lora_first, do
     assert not torch.allclose(answer(unet), alone, atol=1e-2)
     unet.unload_lora()
     assert torch.equal(answer(unet), alone)
-
-
-@pytest.mark.parametrize("how", ["whole", "by block"])
-def test_a_compiled_unet_neither_drops_nor_keeps_an_adapter(unet, pipeline, how):
-    adapter, base, graphs = locked_adapter(pipeline, "zwx"), answer(unet), []
-    with apply_adapter(unet, adapter, force_open=True) as handle:
-        whole, handle.strength = answer(unet), 0.5
-        half = answer(unet)
-    options = {"backend": lambda graph, _: graphs.append(graph) or graph}
-    if how == "whole":
-        unet = torch.compile(unet, fullgraph=True, **options)
-    else:
-        unet.compile_repeated_blocks(**options)
-    assert torch.equal(answer(unet), base)
-    with apply_adapter(unet, adapter, force_open=True) as handle:
-        assert_close(answer(unet), whole)
-        compiled = len(graphs)
-        answer(unet, seed=1)
-        assert 0 < len(graphs) == compiled
-        handle.strength = 0.5
-        assert_close(answer(unet), half)
-    assert torch.equal(answer(unet), base)
 
 
 @pytest.mark.parametrize("kind", [AutoPipelineForImage2Image, AutoPipelineForInpainting])

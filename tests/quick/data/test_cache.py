@@ -13,7 +13,17 @@ from pathlib import Path
 import pytest
 import torch
 from PIL import Image, ImageOps
-from support import Cancelled, contents, fit, load_in_comfyui, picture, read, samples_of, texture
+from support import (
+    CPU,
+    Cancelled,
+    contents,
+    fit,
+    load_in_comfyui,
+    picture,
+    read,
+    samples_of,
+    texture,
+)
 from torch.testing import assert_close
 
 from harness.inprocess import import_comfyui, import_from_pack
@@ -28,7 +38,6 @@ from sba_core.training.encoding import encoded
 from sba_core.training.step import noised, sample_losses
 
 pytestmark = pytest.mark.usefixtures("cache")
-CPU = torch.device("cpu")
 
 
 @pytest.fixture

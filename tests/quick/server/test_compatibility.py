@@ -1,38 +1,18 @@
-"""The table in docs/compatibility.md, on a real server.
-
-The right result is known: as SiLU(h) - SiLU(-h) = h, an SBA can be built that equals a LoRA, and
-each workflow must give with it what ComfyUI's own Load LoRA gives.
-"""
+"""The table in docs/compatibility.md, on a real server."""
 
 import shutil
-from itertools import count
 
 import pytest
 import torch
 from diffusers import UNet2DConditionModel
 from safetensors.torch import save_file
 from support import MINI, latents, random_adapter, saved, texture
+from twins import around, bare, check, install_twins, lora, near, patch, sample, sba, text
 
 from harness.checkpoints import NARROW_UNET, empty_unet, random_unet_weights
 from harness.graph import Graph
-from harness.server import WorkflowError, running_server
-from sba_core import UNetAdapter, load_adapter, save_adapter
-
-_FRESH = count(1)
-
-
-def install_twins(server, unet, name, seed=0):
-    """An SBA and a LoRA of one name, which compute the same."""
-    layers, lora = random_adapter(unet, seed).layer_tensors(), {}
-    for layer, tensors in layers.items():
-        A, B = tensors["lora_A"].clone(), tensors["lora_B"].clone()
-        key = "lora_unet_" + layer.replace(".", "_")
-        lora |= {f"{key}.lora_down.weight": A, f"{key}.lora_up.weight": B}
-        tensors |= {"lora_A": torch.cat([A, -A]), "lora_B": torch.cat([B, -B], 1)}
-        tensors["basis_bank"] = torch.eye(2 * len(A)).expand(3, -1, -1)
-    save_adapter(UNetAdapter(layers), server.base / f"models/sba/{name}.safetensors")
-    (server.base / "models/loras").mkdir(exist_ok=True)
-    save_file(lora, server.base / f"models/loras/{name}.safetensors")
+from harness.server import WorkflowError
+from sba_core import load_adapter, save_adapter
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -43,52 +23,9 @@ def _installed(server, shared_pipeline):
     texture().save(server.base / "input" / "texture.png")
 
 
-def sba(graph, model, name="twin"):
-    return graph.load_adapter(f"{name}.safetensors", model=model)[0]
-
-
-def lora(graph, model, name="twin", node="LoraLoaderModelOnly"):
-    return graph.add(node, model=model, lora_name=f"{name}.safetensors", strength_model=1.0)[0]
-
-
-def bare(_, model):
-    return model
-
-
-def text(graph, prompt="a red circle"):
-    """Never from ComfyUI's cache: CLIP ignores the spaces."""
-    return graph.text(prompt + " " * next(_FRESH))
-
-
-def sample(graph, model, **inputs):
-    return graph.sample(model, "", **{"steps": 3, "positive": text(graph), **inputs})
-
-
-def near(a, b, scale):
-    return (a - b).norm() < 0.01 * scale
-
-
-def check(server, workflow, graph=None, lora=lora, name="twin"):
-    """`workflow(graph, adapt)` gives a latent, and is run without, with and again without."""
-    graph = graph or Graph()
-    ways = [bare, lambda *a: sba(*a, name), bare, lambda *a: lora(*a, name)]
-    before, ours, after, expected = (
-        latents(server, graph, workflow(graph, way))[0] for way in ways
-    )
-    effect = (expected - before).norm()
-    assert effect > 0.01 * before.norm()
-    assert near(ours, expected, effect)
-    assert torch.equal(after, before)
-    return before
-
-
 @pytest.fixture(scope="module")
 def plain(server):
     return check(server, lambda graph, adapt: sample(graph, adapt(graph, graph.model)))
-
-
-def patch(node, **inputs):
-    return lambda graph, model: graph.add(node, model=model, **inputs)[0]
 
 
 PATCHES = {
@@ -101,14 +38,6 @@ PATCHES = {
     "v_prediction": patch("ModelSamplingDiscrete", sampling="v_prediction", zsnr=True),
     "rescale_cfg": patch("RescaleCFG", multiplier=0.7),
 }
-
-
-def around(patched, first):
-    def workflow(graph, adapt):
-        inner, outer = (patched, adapt) if first else (adapt, patched)
-        return sample(graph, outer(graph, inner(graph, graph.model)))
-
-    return workflow
 
 
 @pytest.mark.parametrize("first", [True, False], ids=["before", "after"])
@@ -237,12 +166,6 @@ def test_gates_keep_to_their_samples(server, patched):
     assert near(single[0], batch[2], (single - without).norm())
 
 
-@pytest.mark.parametrize("first", [True, False], ids=["before", "after"])
-def test_torch_compile(server, first):
-    check(server, around(patch("TorchCompileModel", backend="cudagraphs"), first))
-    assert "runs uncompiled" in server.log()
-
-
 def test_low_vram(server):
     def workflow(graph, adapt):
         model = adapt(graph, lora(graph, graph.model, "other"))
@@ -252,17 +175,6 @@ def test_low_vram(server):
         check(server, workflow)
     finally:
         server.request("/free", {"unload_models": True, "free_memory": True})
-
-
-def test_fp8(shared_pipeline, tmp_path):
-    """Against a LoRA that is not merged, as fp8 would round a merged one."""
-    with running_server(tmp_path, "--fp8_e4m3fn-unet") as server:
-        install_twins(server, shared_pipeline.unet, "twin")
-        check(server, around(bare, True), lora=lambda *a: lora(*a, "LoraLoaderBypassModelOnly"))
-        assert "torch.float8_e4m3fn" in server.log()
-        graph = Graph()
-        node = graph.train(graph.dataset(), "fp8", steps=2)
-        assert load_adapter(saved(server, server.run(graph)[node.id])).lora_B[0].any()
 
 
 def merge(graph, first, second):

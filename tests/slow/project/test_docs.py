@@ -10,14 +10,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import SBA, picture
+from support import DOCS, SBA, picture
 
-from harness import settings_tables
 from harness.environment import ROOT, comfyui_folder
 from harness.graph import Graph
 from harness.server import running_server
 
-PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), ROOT / "demo" / "README.md"]
 # Those that have a test of their own.
 ELSEWHERE = {
     'pip install ".[diffusers]"': "test_packaging",
@@ -39,12 +37,12 @@ SMALL = {
 }
 
 
-def examples(kind, pages=PAGES):
+def examples(kind, pages=DOCS):
     pattern = re.compile(rf"^```{kind}\n(.*?)^```", re.DOTALL | re.MULTILINE)
     return [block for page in pages for block in pattern.findall(page.read_text("utf-8"))]
 
 
-def commands(pages=PAGES):
+def commands(pages=DOCS):
     lines = (
         line for block in examples("sh", pages) for line in block.replace("\\\n", "").splitlines()
     )
@@ -61,7 +59,7 @@ def clone(tmp_path, monkeypatch):
 def test_no_example_is_of_a_kind_or_on_a_page_that_is_not_run():
     kinds = {
         kind
-        for page in PAGES
+        for page in DOCS
         for kind in re.findall(r"^```(\w+)", page.read_text("utf-8"), re.MULTILINE)
     }
     assert kinds == {"python", "sh", "toml", "yaml", "text"}
@@ -69,7 +67,7 @@ def test_no_example_is_of_a_kind_or_on_a_page_that_is_not_run():
     assert examples("toml") == examples("toml", [ROOT / "docs/command.md"])
     others = set(commands()) - set(commands([ROOT / "docs/command.md"]))
     assert {line.split()[2] for line in others} == set(SMALL)
-    assert all((ROOT / "tests" / f"{name}.py").exists() for name in ELSEWHERE.values())
+    assert all(any(ROOT.glob(f"tests/**/{name}.py")) for name in ELSEWHERE.values())
 
 
 def test_the_librarys_examples_run(clone):
@@ -124,31 +122,3 @@ def test_the_example_of_a_dataset_folder_elsewhere_works(tmp_path):
     with running_server(tmp_path / "comfyui", "--extra-model-paths-config", str(paths)) as server:
         dataset = (graph := Graph()).dataset("dog")
         assert server.run(graph)[dataset[0]]["text"][0].startswith("Pictures: 1\n")
-
-
-def test_every_link_leads_somewhere():
-    for page in PAGES:
-        for path, anchor in re.findall(
-            r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")
-        ):
-            target = page.parent / path if path else page
-            assert target.exists(), (page, path)
-            if anchor:
-                headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
-                anchors = [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
-                assert anchor in anchors, (page, anchor)
-
-
-def test_each_row_of_the_compatibility_table_names_a_test():
-    source = (ROOT / "tests/test_compatibility.py").read_text("utf-8")
-    table = (ROOT / "docs/compatibility.md").read_text("utf-8")
-    named = re.findall(r"`(test_\w+)(?:\[(\w+)\])?`", table)
-    assert len(named) > 25
-    for test, case in named:
-        assert f"def {test}(" in source and (not case or f'"{case}"' in source)
-
-
-def test_the_help_pages_hold_the_settings_as_they_are():
-    """If not: python -m harness.settings_tables"""
-    for page in (path.read_text("utf-8") for path in settings_tables.PAGES):
-        assert settings_tables.filled(page) == page

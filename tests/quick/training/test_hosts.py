@@ -11,6 +11,7 @@ from diffusers import AutoencoderKL, UNet2DConditionModel
 from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file, save_file
 from support import (
+    CPU,
     DATASET,
     MINI,
     fit,
@@ -33,7 +34,6 @@ from sba_core.diffusers.unet import view_of
 from sba_core.settings import AdapterSettings, ModelSettings, TrainSettings
 from sba_core.training.fitting import fitted
 
-CPU = torch.device("cpu")
 comfy = import_comfyui()
 ComfyBackbone = import_from_pack("nodes.host.backbone").ComfyBackbone
 with_adapter = import_from_pack("nodes.host.sampling").with_adapter

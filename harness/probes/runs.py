@@ -1,8 +1,10 @@
-"""A node pack for a test server, to reach what no stock node reaches on a miniature."""
+"""Nodes that watch and disturb a run, and reach what no stock node reaches on a miniature."""
 
 import gc
 import json
 import urllib.request
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import comfy.cldm.cldm
@@ -10,8 +12,10 @@ import comfy.controlnet
 import comfy.ops
 import torch
 from comfy.cli_args import args
+from comfy.ldm.modules.diffusionmodules.openaimodel import UNetModel
 from comfy.patcher_extension import CallbacksMP
 from torch import Tensor
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 
 def _interrupt(gradient: Tensor) -> Tensor:
@@ -55,24 +59,56 @@ class Census:
         return {"ui": {"text": [json.dumps([size, hooks])]}}
 
 
+def _in_the_middle(action: Callable[[Tensor], bool]) -> None:
+    """Give `action` the middle block's output in every UNet call, until it returns True.
+
+    The hooks are on all modules, as training may work on a copy of the UNet.
+    """
+    middle = None
+
+    def before(module: Any, _: Any) -> None:
+        nonlocal middle
+        if isinstance(module, UNetModel):
+            middle = weakref.ref(module.middle_block[1])
+
+    def after(module: Any, _: Any, y: Tensor) -> None:
+        if middle and module is middle() and action(y):
+            for hook in hooks:
+                hook.remove()
+
+    hooks = register_module_forward_pre_hook(before), register_module_forward_hook(after)
+
+
 class InBackward(Census):
     """Once, when the next run's backward of that step has come as far as the UNet's middle."""
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
-        return {"required": {"model": ("MODEL",), "event": ("STRING",), "step": ("INT",)}}
+        return {"required": {"event": ("STRING",), "step": ("INT",)}}
 
-    def run(self, model: Any, event: str = "", step: int = 0, **_: Any) -> Any:
+    def run(self, model: Any = None, event: str = "", step: int = 0, **_: Any) -> Any:
         calls = 0
 
-        def count(_: Any, __: Any, y: Tensor) -> None:
+        def count(y: Tensor) -> bool:
             nonlocal calls
             calls += y.requires_grad
-            if calls == step + 1:  # the first is the trial, and belongs to no step
-                hook.remove()
+            if due := calls == step + 1:  # the first is the trial, and belongs to no step
                 y.register_hook(_EVENTS[event])
+            return due
 
-        hook = model.model.diffusion_model.middle_block[1].register_forward_hook(count)
+        _in_the_middle(count)
+        return ()
+
+
+class CancelInForward(Census):
+    """Once, in the middle of the next call of a UNet."""
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return {"required": {}}
+
+    def run(self, model: Any = None, **_: Any) -> Any:
+        _in_the_middle(lambda y: _interrupt(y) is y)
         return ()
 
 
@@ -104,4 +140,5 @@ class RandomControlNet(Census):
         return (comfy.controlnet.ControlNet(net, load_device=model.load_device),)
 
 
-NODE_CLASS_MAPPINGS = {n.__name__: n for n in (Census, InBackward, Offloaded, RandomControlNet)}
+_NODES = Census, InBackward, CancelInForward, Offloaded, RandomControlNet
+NODE_CLASS_MAPPINGS = {node.__name__: node for node in _NODES}

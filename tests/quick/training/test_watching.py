@@ -13,6 +13,7 @@ import torch
 from PIL import Image
 from safetensors import safe_open
 from support import (
+    CPU,
     DATASET,
     HELD_OUT,
     MINI,
@@ -36,8 +37,6 @@ from sba_core.training.identity import fingerprint
 from sba_core.training.recipe import with_steps
 from sba_core.training.samples import Item
 from sba_core.training.validation import Validator, hold_out
-
-CPU = torch.device("cpu")
 
 
 @pytest.fixture
