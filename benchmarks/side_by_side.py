@@ -20,7 +20,7 @@ import torch
 from harness.checkpoints import SDXL_UNET
 from harness.environment import ROOT
 from harness.inprocess import import_comfyui
-from sba_core.training.fitting import at_most
+from sba_core.training.memory_cap import at_most
 
 from . import applying, ours, peers, report
 from .meters import keep_freed_memory

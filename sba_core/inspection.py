@@ -59,8 +59,7 @@ def _about_prompt(adapter: UNetAdapter, backbone: Backbone, prompt: str, text: T
 def shares(adapter: UNetAdapter, backbone: Backbone, pooled: Tensor) -> dict[str, Tensor]:
     """By block: the mean weight of each basis, [timesteps, bases], from the noisiest on."""
     timesteps = torch.linspace(len(backbone.schedule) - 1, 0, _COLUMNS).round()
-    home = next(backbone.unet.time_mlp.parameters()).device
-    t_emb = backbone.embed_time(timesteps.to(home)).to("cpu", torch.float32)
+    t_emb = backbone.embed_time(timesteps).float()
     z = torch.cat([t_emb, pooled.to(t_emb).expand(_COLUMNS, -1)], 1) - adapter.gate_centre.cpu()
     alpha = equation.gate(z, adapter.gate_weight, adapter.gate_bias)
     blocks = [block_of(layer.name) for layer in adapter.layers]

@@ -15,6 +15,7 @@ from sba_core.diffusers.backbone import DiffusersBackbone
 from sba_core.settings import DTYPES
 
 pytest_plugins = ["on_card"]
+pytest.register_assert_rewrite("twins", "walk")
 
 
 def pytest_xdist_auto_num_workers():

@@ -6,10 +6,11 @@ from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from typing import Any
 
+import comfy.lora
 import comfy.model_sampling as sampling
 import comfy.sample
 import torch
-from comfy.ldm.modules.attention import attention_pytorch
+import torch.nn.functional as F
 from comfy.ldm.modules.diffusionmodules.util import timestep_embedding
 from comfy.sdxl_clip import SDXLClipModel
 from comfy.weight_adapter import WeightAdapterBase
@@ -18,7 +19,7 @@ from torch import Tensor
 from ...sba_core.adapter.attachment import Attachment, by_text
 from ...sba_core.adapter.stacked import UNetAdapter
 from ...sba_core.errors import SBAError
-from ...sba_core.training.backbone import Sampling, Text
+from ...sba_core.training.backbone import Sampling, Text, time_mlp
 from ...sba_core.training.identity import Identity, identity
 from ...sba_core.training.objective import NoiseSchedule
 from .loading import name_of
@@ -79,9 +80,20 @@ def _literal(caption: str) -> str:
     return caption.replace("embedding:", "embedding :")
 
 
-def _differentiable_attention(_: Any, *args: Any, **kwargs: Any) -> Any:
-    """Sage, flash and ComfyUI's chunked attention have no backward."""
-    return attention_pytorch(*args, **kwargs)
+def _plain_attention(_: Any, q: Tensor, k: Tensor, v: Tensor, heads: int, **__: Any) -> Tensor:
+    """torch's own. Most of ComfyUI's have no backward, and its torch one turns cuDNN back on."""
+    q, k, v = (x.unflatten(2, (heads, -1)).transpose(1, 2) for x in (q, k, v))
+    return F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
+
+
+@torch.inference_mode()
+def _with_patches(patcher: Any, prefix: str) -> dict[str, Tensor]:
+    """fp32 copies on the CPU of a few weights with their LoRAs, wherever the model is now."""
+    weights = {}
+    for key, ((weight, _), *patches) in type(patcher).get_key_patches(patcher, prefix).items():
+        own = weight.data.to("cpu", torch.float32, copy=True)
+        weights[key.removeprefix(prefix)] = comfy.lora.calculate_weight(patches, own, key)
+    return weights
 
 
 class ComfyBackbone:
@@ -98,6 +110,7 @@ class ComfyBackbone:
             raise SBAError("The CLIP is missing or is not SDXL's pair of text encoders.")
         self._model, self._clip, self._vae = model, clip, vae and _computing_in_fp32(vae)
         self._decoder = vae  # in its own format, as VAE Decode uses it
+        self._time_weights = _with_patches(model, "diffusion_model.time_embed.")
 
     @cached_property
     def unet_identity(self) -> Identity:
@@ -179,12 +192,12 @@ class ComfyBackbone:
 
     def embed_time(self, timesteps: Tensor) -> Tensor:
         sinusoids = timestep_embedding(timesteps, self.unet.module.model_channels)
-        return self.unet.time_mlp(sinusoids.to(self.dtype))
+        return time_mlp(sinusoids.to(self.dtype), self._time_weights, "0", "2")
 
     def predict(
         self, noisy: Tensor, timesteps: Tensor, context: Tensor, pooled: Tensor, sizes: Tensor
     ) -> Tensor:
         embedded = self._model.model.embedder(sizes.flatten()).view(len(sizes), -1)
         y = torch.cat([pooled, embedded.to(pooled)], 1)
-        options = {"optimized_attention_override": _differentiable_attention}
+        options = {"optimized_attention_override": _plain_attention}
         return self.unet.module(noisy, timesteps, context, y, None, options)

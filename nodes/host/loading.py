@@ -14,13 +14,25 @@ from . import diffusers_folder
 from .unet import check_sdxl
 
 _NAME = "sba_model_name"
+_SDXL_PARAMETERS = 2_567_463_684  # of its UNet
 
 
-def _dtype_for(settings: ModelSettings) -> Any:
+def _weight_dtype(settings: ModelSettings) -> Any:
+    """`auto` is bf16, which needs no loss scaling, or else what Load Checkpoint takes for SDXL."""
     if settings.dtype != "auto":
         return getattr(torch, DTYPES[settings.dtype])
-    preferred = [torch.bfloat16, torch.float16, torch.float32]  # bf16 needs no loss scaling
-    return management.unet_dtype(management.get_torch_device(), supported_dtypes=preferred)
+    device = management.get_torch_device()
+    # With both on offer, --fast would take fp16. ComfyUI's flags that name a format still hold.
+    half = torch.bfloat16 if management.should_use_bf16(device) else torch.float16
+    return management.unet_dtype(device, _SDXL_PARAMETERS, supported_dtypes=[half, torch.float32])
+
+
+def _keep_chosen_range(model: Any, dtype: torch.dtype) -> None:
+    """Where the device lacks the format that the user chose, ComfyUI computes in another."""
+    if model.load_device.type == "cpu":
+        model.model.manual_cast_dtype = None  # torch has them all there
+    elif dtype == torch.bfloat16 and model.model.manual_cast_dtype:
+        model.model.manual_cast_dtype = torch.float32  # not fp16, which would overflow after all
 
 
 def settle_dtypes(model: Any) -> None:
@@ -36,7 +48,7 @@ def settle_dtypes(model: Any) -> None:
 
 def load_sdxl(path: Path, settings: ModelSettings) -> tuple[Any, Any, Any]:
     """MODEL, CLIP and VAE from a checkpoint file or a diffusers folder."""
-    dtype, embeddings = _dtype_for(settings), folder_paths.get_folder_paths("embeddings")
+    dtype, embeddings = _weight_dtype(settings), folder_paths.get_folder_paths("embeddings")
     if path.is_dir():
         check_sdxl_folder(path)
         model = diffusers_folder.load_model(path, dtype)
@@ -51,8 +63,8 @@ def load_sdxl(path: Path, settings: ModelSettings) -> tuple[Any, Any, Any]:
         )
         check_sdxl(model)
     settle_dtypes(model)
-    if settings.dtype != "auto" and model.load_device.type == "cpu":
-        model.model.manual_cast_dtype = None  # or ComfyUI would compute in fp32 all the same
+    if settings.dtype != "auto":
+        _keep_chosen_range(model, dtype)
     return model, clip, vae
 
 

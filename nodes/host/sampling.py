@@ -13,7 +13,7 @@ import comfy.model_patcher
 import torch
 from comfy.patcher_extension import CallbacksMP, WrappersMP
 from comfy_api.torch_helpers.torch_compile import COMPILE_KEY
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...sba_core.adapter.attachment import Attachment, Opens, by_text
 from ...sba_core.adapter.lock import Lock
@@ -27,8 +27,18 @@ from .unet import linear_paths, view_of_unet
 _KEY = "sba"
 
 
-class SBA(torch.nn.ModuleList):
-    """Takes the attributes that ComfyUI sets on what it loads, and names it in the log."""
+class SBA(nn.ParameterList):
+    """An adapter's weights as ComfyUI loads them, and under the name that its log shows.
+
+    ComfyUI moves and replaces the parameters of what it loads, so it gets new ones on the same
+    memory, and the adapter that other nodes hold stays as it is. They are plain and in one module
+    without children: dynamic VRAM cannot restore a subclass, and never unloads a parent's.
+    """
+
+    def __init__(self, adapter: UNetAdapter) -> None:
+        tensors = adapter.state_dict().values()
+        with torch.inference_mode(False):  # ComfyUI also moves them outside that mode
+            super().__init__(nn.Parameter(tensor.data, requires_grad=False) for tensor in tensors)
 
 
 class _Plan(NamedTuple):
@@ -55,8 +65,9 @@ class AdapterWrapper:
         self.strength, self.steering = strength, steering
         self.lock = None if steering.force_open else source.lock
         self._paths, self._on_silent, self._silent = paths, on_silent, False
+        self._names = list(self.adapter.state_dict())
         self._patcher = comfy.model_patcher.CoreModelPatcher(
-            SBA([self.adapter]), model.load_device, model.offload_device
+            SBA(self.adapter), model.load_device, model.offload_device
         )
 
     def models(self) -> list[Any]:
@@ -89,7 +100,8 @@ class AdapterWrapper:
         if strength == 0:
             return executor(*args, **kwargs)
         view = view_of_unet(unet := executor.class_obj, self._paths)
-        with Attachment(self.adapter, view, strength, opens) as attached:
+        loaded = self.adapter.with_tensors(dict(zip(self._names, self._patcher.model, strict=True)))
+        with Attachment(loaded, view, strength, opens) as attached:
             # The UNet's call is already under way, so its own two hooks would come too late.
             attached.before_unet(unet, args, kwargs)
             output = executor(*args, **kwargs)

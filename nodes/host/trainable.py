@@ -4,7 +4,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import comfy.model_base
 import comfy.model_management as management
+import comfy.model_patcher
 import torch
 from torch import Tensor, nn
 
@@ -21,16 +23,26 @@ def check_differentiable(model: Any) -> None:
         )
 
 
+def _without_dynamic_vram(model: Any) -> Any:
+    """A clone with the same patches, on a copy of the unloaded UNet.
+
+    Dynamic VRAM streams weights through buffers that it reuses before backward reads them. ComfyUI
+    would read the file again, which only some loaders allow, and which may have changed since.
+    """
+    base, home = model.model, model.offload_device
+    twin = comfy.model_base.SDXL(base.model_config, base.model_type, device=home)
+    twin.diffusion_model.load_state_dict(base.diffusion_model.state_dict())
+    plain = comfy.model_patcher.ModelPatcher(twin, model.load_device, home)
+    clone = model.clone(disable_dynamic=True, model_override=plain.get_clone_model_override())
+    settle_dtypes(clone)
+    return clone
+
+
 @torch.inference_mode()  # as in any node: the weights that it touches were made there
 def alone(model: Any) -> tuple[Any, int]:
     """Unload every model. Return a clone that can be trained, and its device's free bytes."""
     management.unload_all_models()
-    # Dynamic VRAM streams weights through buffers that it reuses before backward reads them.
-    # Turning it off rereads the checkpoint, unless SBA Load SDXL loaded it.
-    clone = model.clone(disable_dynamic=True)
-    if clone.model is not model.model:
-        settle_dtypes(clone)
-    management.unload_all_models()  # a reread may have loaded it
+    clone = _without_dynamic_vram(model) if model.is_dynamic() else model.clone()
     management.soft_empty_cache()
     free = management.get_free_memory(clone.load_device) - management.extra_reserved_memory()
     return clone, int(free)

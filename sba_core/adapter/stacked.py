@@ -1,8 +1,10 @@
 """A whole UNet's adapter, with its layers' tensors stacked by shape."""
 
+import copy
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import groupby
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -106,7 +108,7 @@ class UNetAdapter(nn.Module):
     @torch.no_grad()
     def layer_tensors(self) -> dict[str, dict[str, Tensor]]:
         """Each layer's five tensors on the CPU, with the gates' centring folded into their bias."""
-        gate_weight = self.gate_weight.cpu()  # ComfyUI can leave the stacks on different devices
+        gate_weight = self.gate_weight.cpu()
         bias = self.gate_bias.cpu() - gate_weight @ self.gate_centre.cpu()
         stacks = [
             *(("lora_A", run, p) for run, p in zip(self.by_input, self.lora_A, strict=True)),
@@ -123,6 +125,17 @@ class UNetAdapter(nn.Module):
 
     def copy(self) -> "UNetAdapter":
         return UNetAdapter(self.layer_tensors(), self.metadata)
+
+    def with_tensors(self, tensors: Mapping[str, Any]) -> "UNetAdapter":
+        """An adapter of the same layers that reads this state dict's tensors. None is copied."""
+        twin = copy.copy(self)
+        twin._parameters = {name: tensors[name] for name in self._parameters}
+        twin._buffers = {name: tensors[name] for name in self._buffers}
+        twin._modules = {
+            name: nn.ParameterList(tensors[key] for key, _ in stacks.named_parameters(name))
+            for name, stacks in self.named_children()
+        }
+        return twin
 
     def is_finite(self) -> bool:
         return all(p.isfinite().all() for p in self.parameters())

@@ -16,25 +16,17 @@ from torch import Tensor
 from ..adapter.attachment import Attachment
 from ..adapter.stacked import UNetAdapter
 from ..frozen.weights import lend
-from ..settings import DTYPES, ModelSettings
+from ..settings import ModelSettings
 from ..training import euler
-from ..training.backbone import Sampling, Text
+from ..training.backbone import Sampling, Text, time_mlp
 from ..training.identity import Identity, identity
 from ..training.objective import NoiseSchedule
+from .dtypes import dtypes_for
 from .loading import load_pipeline
 from .unet import view_of
 
 _CHUNK = 75
 _RESERVE = 500_000_000  # bytes of a card, for the desktop and for kernels not yet loaded
-
-
-def _dtype_for(settings: ModelSettings, device: torch.device) -> torch.dtype:
-    name = settings.dtype
-    if name == "auto" and device.type == "cuda":
-        name = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
-    elif name == "auto":
-        name = "fp32" if device.type == "cpu" else "fp16"
-    return getattr(torch, DTYPES[name])
 
 
 def _named_weights(encoder: Any) -> dict[str, Tensor]:
@@ -45,10 +37,13 @@ def _named_weights(encoder: Any) -> dict[str, Tensor]:
 class DiffusersBackbone:
     """Takes the pipeline's parts for one run, and lets go of the text encoders when it starts."""
 
-    def __init__(self, pipeline: Any, device: torch.device, name: str = "") -> None:
+    def __init__(
+        self, pipeline: Any, device: torch.device, name: str = "", dtype: torch.dtype | None = None
+    ) -> None:
+        """`dtype` is the one to compute in, and by default that of the UNet's weights."""
         self._unet = pipeline.unet.requires_grad_(False)
         self.name, self.unet = name, view_of(self._unet)
-        self.device, self.dtype = device, self._unet.dtype
+        self.device, self.dtype = device, dtype or self._unet.dtype
         scheduler = pipeline.scheduler
         kind = scheduler.config.get("prediction_type")
         alphas = getattr(scheduler, "alphas_cumprod", None)
@@ -66,7 +61,8 @@ class DiffusersBackbone:
     @classmethod
     def load(cls, path: Path, settings: ModelSettings, name: str = "") -> "DiffusersBackbone":
         device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-        return cls(load_pipeline(path, _dtype_for(settings, device)), device, name or path.name)
+        dtypes = dtypes_for(settings, device)
+        return cls(load_pipeline(path, dtypes.weights), device, name or path.name, dtypes.compute)
 
     @property
     def usual_side(self) -> int:
@@ -156,7 +152,8 @@ class DiffusersBackbone:
         return nullcontext()
 
     def embed_time(self, timesteps: Tensor) -> Tensor:
-        return self.unet.time_mlp(self._unet.time_proj(timesteps).to(self.dtype))
+        sinusoids = self._unet.time_proj(timesteps).to(self.dtype)
+        return time_mlp(sinusoids, self.unet.time_mlp.state_dict(), "linear_1", "linear_2")
 
     def predict(
         self, noisy: Tensor, timesteps: Tensor, context: Tensor, pooled: Tensor, sizes: Tensor

@@ -13,6 +13,7 @@ from ..progress import Listener, Progress, say
 from ..settings import SampleSettings, SteerSettings
 from ..training.backbone import Sampling
 from ..training.metadata import picture_size
+from ..training.numerics import nan_remedy
 from ..training.previews import as_image
 from .api import apply_adapter
 from .backbone import DiffusersBackbone
@@ -46,7 +47,6 @@ def pictures(
         for seed in settings.seeds:
             pixels = backbone.paint(None, positive, negative, how._replace(seed=seed), tick)
             if pixels.isnan().any():
-                raise SBAError(
-                    "The picture is not made of numbers. Lower the strength, or use bf16."
-                )
+                remedy = nan_remedy("Lower the strength", backbone.dtype)
+                raise SBAError(f"The picture is not made of numbers. {remedy}")
             yield as_image(pixels)

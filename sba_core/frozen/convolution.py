@@ -23,7 +23,9 @@ def is_3x3(conv: nn.Module) -> bool:
 
 
 @dataclass(frozen=True)
-class _Direct:
+class CastConvolution:
+    """The layer's own convolution, with its weights cast to the input's format for each use."""
+
     conv: Any
 
     def forward(self, x: Tensor) -> Tensor:
@@ -106,4 +108,4 @@ def convolution(conv: Any, x: Tensor) -> Tensor:
         return type(conv).forward(conv, x)
     few = x.is_cpu and x[:, 0].numel() < conv.out_channels
     by_matmul = few and is_3x3(conv) and conv.weight.dtype == x.dtype
-    return Frozen.apply((_ByMatmul if by_matmul else _Direct)(conv), x)
+    return Frozen.apply((_ByMatmul if by_matmul else CastConvolution)(conv), x)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..adapter.unet import UNetView
-from .convolution import Int8Convolution, is_3x3
+from .convolution import CastConvolution, Int8Convolution, is_3x3
 from .function import Frozen
 from .layers import is_unpatched, replace_forward
 from .linear import CastLinear, Int8Linear, linear
@@ -43,7 +43,7 @@ def lend(
     """Until `undo` closes, the UNet runs on `device` in `dtype`, and can be differentiated.
 
     Weights that are there already are not copied. Those that become 8-bit pass through the
-    device one at a time.
+    device one at a time. Those in another format than `dtype` are cast for each use.
     """
     small = quantisable(unet, integers) if eight_bit else set()
 
@@ -63,6 +63,11 @@ def lend(
             convolution = Int8Convolution(lent["weight"].to(dtype), lent["bias"].to(dtype))
             replace_forward(undo, module, partial(Frozen.apply, convolution))
         else:
+            if isinstance(module, nn.GroupNorm | nn.LayerNorm):
+                lent = {name: tensor.to(dtype) for name, tensor in lent.items()}
+            is_conv = isinstance(module, nn.Conv2d) and is_unpatched(module)
+            if is_conv and lent["weight"].dtype != dtype:
+                replace_forward(undo, module, partial(Frozen.apply, CastConvolution(module)))
             for name, p in own.items():
                 undo.callback(module.register_parameter, name, p)
                 module.register_parameter(name, nn.Parameter(lent[name], requires_grad=False))

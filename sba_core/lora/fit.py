@@ -22,6 +22,7 @@ from ..progress import Listener, Progress, ignore
 from ..settings import ExportSettings
 from ..training import euler
 from ..training.backbone import Backbone, Sampling, Text
+from ..training.numerics import nan_remedy
 from ..training.samples import Sample
 from ..training.step import noised
 
@@ -161,7 +162,8 @@ def fit_lora(
             for group in groups:
                 layers, sums = adapter.by_source[group], gathering.sums.pop(group)
                 if not sums.isfinite().all():
-                    raise SBAError("The model gave NaN. Load it in bf16 instead of fp16.")
+                    remedy = nan_remedy("Lower cfg", backbone.dtype)
+                    raise SBAError(f"The model gave NaN. {remedy}")
                 for layer, C in zip(layers, _solve(sums, layers, tensors), strict=True):
                     lora[layer.name] = _balanced(C, tensors[layer.name]["lora_B"].to(C))
 

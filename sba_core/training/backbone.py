@@ -1,10 +1,11 @@
 """What the training loop needs from a host."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..adapter.stacked import UNetAdapter
@@ -30,6 +31,15 @@ class Sampling(NamedTuple):
     def calls(self) -> int:
         """Of the UNet. Without guidance, the negative prompt needs none."""
         return self.steps * (1 + (self.cfg != 1))
+
+
+def time_mlp(sinusoids: Tensor, weights: Mapping[str, Tensor], first: str, second: str) -> Tensor:
+    """SDXL's time embedding, by the two named layers of a state dict that may be anywhere."""
+
+    def linear(name: str, x: Tensor) -> Tensor:
+        return F.linear(x, weights[f"{name}.weight"].to(x), weights[f"{name}.bias"].to(x))
+
+    return linear(second, F.silu(linear(first, sinusoids)))
 
 
 class Backbone(Protocol):
@@ -82,7 +92,7 @@ class Backbone(Protocol):
         """Ready the UNet's weights for training. Only if `whole` may they move to the device."""
 
     def embed_time(self, timesteps: Tensor) -> Tensor:
-        """[b] -> t_emb [b, t_dim]."""
+        """[b] -> t_emb [b, t_dim], on the timesteps' device. The UNet need not be loaded."""
 
     def predict(
         self, noisy: Tensor, timesteps: Tensor, context: Tensor, pooled: Tensor, sizes: Tensor

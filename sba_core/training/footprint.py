@@ -19,6 +19,7 @@ from .recompute import Recompute
 
 _PLACE = re.compile(r"(down|mid|up)_blocks?\.(?:(\d+)\.)?(attentions|resnets)\.(\d+)\.")
 _PARTS = ("down", "mid", "up")
+_GRAPH_POOL = 1.15  # times what is in use in it: its gaps cannot be given back
 
 
 class Shape(NamedTuple):
@@ -71,7 +72,9 @@ class _Place(NamedTuple):
         return cls(_PARTS.index(part), int(stage or 0), int(position), kind == "attentions")
 
 
-def _blocks(unet: UNetView, adapter: UNetAdapter, shape: Shape, size: int) -> Iterator[Block]:
+def _blocks(
+    unet: UNetView, adapter: UNetAdapter, shape: Shape, size: int, keeps_scores: bool
+) -> Iterator[Block]:
     """In running order, from the first adapted one: no gradient passes through those before."""
     names = {linear: name for name, linear in unet.linears.items()}
     linears = [[m for m in block.modules() if m in names] for block in unet.blocks]
@@ -102,7 +105,12 @@ def _blocks(unet: UNetView, adapter: UNetAdapter, shape: Shape, size: int) -> It
         # the text's k and v.
         rest = 8 * x + 2 * text + hidden
         norms_kept, ff = (2 + in_ff) * x, (2 + in_ff) * inner
-        yield Block(index, width, True, x + around, norms_kept, ff, rest, 5 * inner + x)
+        working = 5 * inner + x
+        if keeps_scores:  # unfused attention works in fp32, and backward has two more of them
+            per_key = 4 * shape.samples * block.attn1.heads * pixels
+            rest += per_key * (pixels + shape.text) + 4 * x * (4 - size) // size
+            working = max(working, 3 * per_key * pixels)
+        yield Block(index, width, True, x + around, norms_kept, ff, rest, working)
 
 
 class Footprint:
@@ -115,9 +123,10 @@ class Footprint:
         shape: Shape,
         dtype: torch.dtype,
         settings: TrainSettings,
+        keeps_scores: bool = False,
     ) -> None:
         size = dtype.itemsize
-        self.shape, self.blocks = shape, list(_blocks(unet, adapter, shape, size))
+        self.shape, self.blocks = shape, list(_blocks(unet, adapter, shape, size, keeps_scores))
 
         stacks = [p.nbytes for p in adapter.parameters()]
         weights = sum(stacks)
@@ -130,6 +139,11 @@ class Footprint:
             self._always += weights  # the gradients so far
         # Backward ends by unfolding in fp32, and then comes the update.
         self._ending = weights + max(self._call + 8 * max(down), 2 * max(stacks))
+        self._beside_graphs = 0  # the update or a validation, which cannot use the graphs' pool
+        if settings.cuda_graphs:
+            forward = max(block.input + block.working for block in self.blocks)
+            forward += self._call + sum(block.skip for block in self.blocks)
+            self._beside_graphs = max(forward, 2 * max(stacks))
 
     def peak(self, recompute: Recompute) -> int:
         held = sum(block.skip for block in self.blocks)
@@ -139,4 +153,6 @@ class Footprint:
             gradients = self._call * (len(self.blocks) - done) // len(self.blocks)
             peak = max(peak, self._call + gradients + held + block.whole + block.working)
             held += block.kept(recompute)
+        if self._beside_graphs:
+            peak = round(_GRAPH_POOL * peak) + self._beside_graphs
         return self._always + peak

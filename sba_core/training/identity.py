@@ -1,4 +1,8 @@
-"""What a model is, by its weights and settings and not by its name."""
+"""What a model is, by its weights and settings and not by its name.
+
+Weights are read through `.data`. One that was made in inference mode and then moved outside it, as
+by ComfyUI's Unload Models, refuses `detach` and every view.
+"""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -24,8 +28,9 @@ class Identity(NamedTuple):
 def fingerprint(unet: UNetView) -> str:
     """The same in both hosts and in every number format: it reads only some weights' signs."""
     layers = {name: layer for name, layer in unet.linears.items() if ".attentions." in name}
-    weights = {name: m.get_parameter("weight").flatten()[:_SAMPLED] for name, m in layers.items()}
-    return identity({name: w.float().signbit() for name, w in weights.items()}).digest[:16]
+    weights = {name: layer.get_parameter("weight").data for name, layer in layers.items()}
+    signs = {name: w.flatten()[:_SAMPLED].float().signbit() for name, w in weights.items()}
+    return identity(signs).digest[:16]
 
 
 def identity(*parts: object) -> Identity:
@@ -36,7 +41,7 @@ def identity(*parts: object) -> Identity:
     def feed(part: object) -> None:
         if isinstance(part, Tensor) and type(part) in (Tensor, nn.Parameter) and not part.is_meta:
             feed((part.dtype, *part.shape))
-            digest.update(part.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+            digest.update(part.data.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
         elif isinstance(part, Mapping):
             feed(sorted(part.items(), key=lambda item: str(item[0])))
         elif isinstance(part, list | tuple):

@@ -16,6 +16,7 @@ from ..errors import SBAError
 from ..optim.recipe import average_decay, rate_factor
 from ..settings import TrainSettings
 from .backbone import Backbone
+from .numerics import nan_remedy
 from .order import batches, by_length
 from .samples import Encoded
 from .step import Backward, Batch, Step, batch_of, draw_noise
@@ -23,7 +24,6 @@ from .team import SOLO, Team
 
 Tensors = Mapping[str, Tensor]
 
-NAN_REMEDY = "Lower the learning rate, or load the model in bf16 instead of fp16."
 _CENTRING_CAPTIONS = 256
 
 
@@ -107,7 +107,7 @@ class Trainer:
             if failed:
                 raise SBAError(
                     f"The loss or its gradient is no longer a number at step {done + 1}. "
-                    f"{NAN_REMEDY}"
+                    + nan_remedy("Lower the learning rate", self._backbone.dtype)
                 )
             if not skipped:
                 return float(loss)

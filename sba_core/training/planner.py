@@ -92,10 +92,14 @@ class Planner:
         shapes: Iterable[Shape],
         settings: TrainSettings,
         free: int,
+        keeps_scores: bool = False,
     ) -> None:
+        """`keeps_scores`: whether attention has no fused kernel on the device."""
         self._backbone, self._settings, self._free = backbone, settings, max(free, 0)
+        self._graphs = settings.cuda_graphs and backbone.device.type == "cuda"
+        held = replace(settings, cuda_graphs=self._graphs)
         footprints = (
-            Footprint(backbone.unet, adapter, s, backbone.dtype, settings)
+            Footprint(backbone.unet, adapter, s, backbone.dtype, held, keeps_scores)
             for s in _outermost(shapes)
         )
         self._footprint = max(footprints, key=lambda footprint: footprint.peak(Recompute()))
@@ -110,10 +114,10 @@ class Planner:
         integers = eight_bit and compiled and has_fast_integers(device)
         weights, resident = self._weights(eight_bit, integers)
         room = min(self._free + resident, round(settings.memory_limit * 1e9) or 2**63)
-        graphs = settings.cuda_graphs and device.type == "cuda"
+        graphs = self._graphs
 
         degrees = list(_degrees(self._footprint.blocks))
-        # With gradients, MPS keeps the attention scores, which the footprint does not count.
+        # A Mac swaps instead of running out of memory, so a trial would not show a wrong guess.
         auto = degrees[-1:] if device.type == "mps" else degrees
         allowed = {"auto": auto, "off": degrees[:1], "on": degrees[-1:]}[settings.checkpointing]
         peaks = ((what, weights + self._footprint.peak(what)) for what in allowed)
@@ -143,6 +147,9 @@ class Planner:
                 yield smallest
         raise self._too_large(smallest, tried)
 
+    def _stored_in_fp32(self) -> bool:
+        return next(self._backbone.unet.module.parameters()).dtype == torch.float32
+
     def _too_large(self, plan: Plan, tried: bool) -> SBAError:
         settings, (samples, height, width, _) = self._settings, self.largest
         limited = plan.room == round(settings.memory_limit * 1e9)
@@ -152,7 +159,7 @@ class Planner:
             "turn cuda_graphs off": plan.graphs,
             "lower batch_size, and raise accumulation instead": samples > 1,
             "lower the dataset's resolution": True,
-            "load the model in bf16 or fp16": self._backbone.dtype == torch.float32,
+            "load the model in bf16 or fp16": self._stored_in_fp32(),
             "raise memory_limit" if limited else "close other programs": True,
         }
         return SBAError(

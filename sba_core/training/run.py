@@ -24,8 +24,9 @@ from .encoding import encoded
 from .fitting import fitted
 from .identity import fingerprint
 from .locking import lock_text
-from .loop import NAN_REMEDY, Trainer
+from .loop import Trainer
 from .metadata import describe_run
+from .numerics import nan_remedy
 from .order import mean_batch_size
 from .planner import Plan
 from .previews import Previews
@@ -134,7 +135,7 @@ class Run:
         self._record.restore(self._shared({}))
         with ExitStack() as held:
             data, validator = self._encode(held)
-            with self._trainer(data) as trainer:
+            with self._trainer(data, validator) as trainer:
                 self._train_until(self._settings.steps, trainer, validator)
 
     def _shared(self, saved: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -177,7 +178,7 @@ class Run:
         # again from its state, just as a resumed run does.
         record.previews.paint(record.done, record.adapter, listener)
         while not (self._plan and record.done == settings.steps):
-            with self._trainer(data) as trainer:
+            with self._trainer(data, validator) as trainer:
                 self._train_until(
                     record.previews.next_after(len(trainer.losses)), trainer, validator
                 )
@@ -200,14 +201,15 @@ class Run:
             )
 
     @contextmanager
-    def _trainer(self, data: Encoded) -> Iterator[Trainer]:
+    def _trainer(self, data: Encoded, validator: Validator) -> Iterator[Trainer]:
         """It holds the record's state, and gives it back unless it is caught half changed."""
         backbone, record, adapter = self._backbone, self._record, self._start.copy()
         settings, listener, team = self._settings, self._listener, self._team
         if self._plan:  # the free memory may have changed, but the numbers must not
             settings = replace(settings, precision="8" if self._plan.eight_bit else "16")
             listener = ignore
-        with fitted(backbone, adapter, data, settings, listener, team.size) as (plan, backward):
+        fitting = fitted(backbone, adapter, data, settings, listener, team.size, validator)
+        with fitting as (plan, backward):
             if not self._plan:
                 self._plan, self._save_at = plan, time.perf_counter() + _SAVE_SECONDS
                 self._note(plan.describe(settings))
@@ -247,7 +249,8 @@ class Run:
             with trainer.averaged():
                 loss = validator.loss(self._listener, self._team)
             if not math.isfinite(loss):
-                raise SBAError(f"The validation loss is not a number at step {done}. {NAN_REMEDY}")
+                remedy = nan_remedy("Lower the learning rate", self._backbone.dtype)
+                raise SBAError(f"The validation loss is not a number at step {done}. {remedy}")
             if done and record.is_best(loss):
                 record.best = trainer.result()
             record.validation[done] = loss

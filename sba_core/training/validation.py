@@ -14,7 +14,7 @@ from ..progress import Listener, ignore, say
 from ..settings import TrainSettings
 from .backbone import Backbone
 from .samples import Item
-from .step import batch_of, draw_noise, sample_losses
+from .step import batch_of, draw_noise, noised, sample_losses
 from .team import SOLO, Team
 
 _SPARE_FROM, _ONE_IN, _MOST_HELD = 40, 20, 8
@@ -68,6 +68,14 @@ class Validator:
         span = backbone.schedule.between(settings.min_timestep, settings.max_timestep)
         spread = span.start + (torch.arange(calls * size) + 0.5) * len(span) / (calls * size)
         self._timesteps = spread.long().view(each, size, -1).permute(2, 0, 1)
+
+    @torch.no_grad()
+    def try_largest(self) -> None:
+        """Make the call that needs the most memory, and drop its result."""
+        item = max(self._items, key=lambda item: (math.prod(item.shape), item.captions[0].tokens))
+        t = self._timesteps[0, 0]
+        batch = noised(self._backbone, [item.read()] * len(t), t, torch.Generator())
+        sample_losses(self._backbone, batch)
 
     @torch.no_grad()
     def loss(self, listener: Listener = ignore, team: Team = SOLO) -> float:

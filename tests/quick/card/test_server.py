@@ -1,0 +1,46 @@
+"""ComfyUI with its default flags on a card, where weights move and VRAM is dynamic."""
+
+import pytest
+from walk import ROUNDING, Fresh, Job, Walk, actions, card_server, distance
+
+
+@pytest.fixture(scope="module")
+def card(tmp_path_factory, miniature_checkpoint, shared_pipeline):
+    base = tmp_path_factory.mktemp("on_card")
+    with card_server(base, miniature_checkpoint, shared_pipeline) as server:
+        assert "DynamicVRAM support detected and enabled" in server.log()
+        assert "cudaMallocAsync" in server.log()
+        yield server
+
+
+@pytest.fixture(scope="module")
+def fresh(card):
+    return Fresh(card)
+
+
+def test_a_second_picture_and_a_second_ksampler_leave_nothing_on_the_card(card, fresh):
+    Walk(card, fresh).take(["sample", "sample", "second_ksampler", "unload", "sample"])
+
+
+@pytest.mark.parametrize("stock", [True, False], ids=["Load Checkpoint", "SBA Load SDXL"])
+def test_every_node_works_after_unload_models(card, fresh, stock):
+    steps = [
+        "sample",
+        "unload",
+        "inspect",
+        "cancel_training",
+        "sample",
+        "unload",
+        "train",
+        "export",
+    ]
+    Walk(card, fresh).take(steps, Job(stock=stock, lora=True))
+
+
+def test_a_random_walk(card, fresh):
+    Walk(card, fresh).take(actions(seed=0, length=16))
+
+
+@pytest.mark.parametrize("change", [{"adapter": "locked"}, {"lora": True}, {"seed": 1}])
+def test_the_walk_would_notice_a_wrong_picture(fresh, change):
+    assert distance(*fresh[Job(**change)], *fresh[Job()]) > 3 * ROUNDING
