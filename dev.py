@@ -1,6 +1,7 @@
 """Set up, test and demonstrate ComfyUI-SBA. Each command installs what it needs into .venv.
 
 python dev.py demo     train and sample in a real ComfyUI, and write a before-and-after sheet
+python dev.py check    check the pack on your own card, and print a report; see --help
 python dev.py bench    time this trainer beside its peers, at SDXL's full size; see --help
 python dev.py bench quality    compare what an SBA and a LoRA learn, on the miniature
 python dev.py test     run the quick tests; further arguments go to pytest
@@ -24,9 +25,14 @@ from harness import environment, wine  # noqa: E402
 # These can also run in the Python of a user's own ComfyUI, whose torch suits their card.
 PROGRAMS = {
     "demo": "demo.run",
+    "check": "card_check",
     "bench": "benchmarks.side_by_side",
     "bench quality": "benchmarks.quality",
 }
+_WRONG_PYTHON = (
+    "Run this with the Python that runs your ComfyUI. For the portable one, that is\n"
+    r"  ..\..\..\python_embeded\python.exe dev.py check"
+)
 # What Windows could do differently: files, locks, cancel, resume and the server.
 UNDER_WINE = [
     *(f"tests/quick/{subject}" for subject in ("data", "files", "server")),
@@ -50,7 +56,7 @@ def lint() -> None:
         environment.copy_pack(Path(scratch, "pack"))
         mypy = ["-m", "mypy", "--config-file", str(ROOT / "pyproject.toml")]
         run(*mypy, "--cache-dir", ROOT / ".mypy_cache" / "pack", "-p", "pack", cwd=Path(scratch))
-    run(*mypy, "-m", "dev", "-p", "harness", "-p", "demo", "-p", "benchmarks")
+    run(*mypy, "-m", "dev", "-p", "harness", "-p", "demo", "-p", "benchmarks", "-p", "card_check")
 
 
 def test(arguments: list[str]) -> None:
@@ -72,12 +78,15 @@ def main() -> None:
     if command not in (*PROGRAMS, "test", "lint", "setup"):
         print(__doc__)
         sys.exit(0 if command in ("-h", "--help") else 2)
-    if command in PROGRAMS and environment.is_users_comfyui_python():
+    in_users_python = command in PROGRAMS and environment.is_users_comfyui_python()
+    if command == "check" and environment.users_comfyui() and not in_users_python:
+        sys.exit(_WRONG_PYTHON)
+    if not in_users_python:
+        environment.set_up()
+    if in_users_python or (command in PROGRAMS and environment.is_own_python()):
         sys.argv[1:] = rest
         runpy.run_module(PROGRAMS[command], run_name="__main__")
-        return
-    environment.set_up()
-    if command in PROGRAMS:
+    elif command in PROGRAMS:
         run("-m", PROGRAMS[command], *rest)
     elif command == "test":
         test(rest)

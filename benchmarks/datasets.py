@@ -145,6 +145,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--counts", type=int, nargs="*", default=[1000, 10_000])
     parser.add_argument("--photos", type=int, default=40)
+    parser.add_argument("--resolution", type=int, default=1024, help="For SDXL's own VAE.")
     add_shape_option(parser)
     args = parser.parse_args()
     os.environ.pop("SBA_CACHE_DIR", None)
@@ -152,7 +153,7 @@ def main() -> None:
         write_checkpoint(server.base / "models" / "checkpoints" / _CHECKPOINT, args.unet)
         if args.photos:
             cold(server, MINIATURE, args.photos, 256)
-            cold(server, _CHECKPOINT, max(1, args.photos // 10), 1024)
+            cold(server, _CHECKPOINT, max(1, args.photos // 10), args.resolution)
         for pictures in args.counts:
             warm(server, pictures)
 

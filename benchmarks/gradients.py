@@ -5,23 +5,16 @@ python -m benchmarks.gradients [--resolution 512]
 
 import argparse
 import re
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from harness.checkpoints import add_shape_option
+from harness.gradients import least_cosine, plain_gradients, planned_gradients
 from harness.inprocess import import_comfyui
 from sba_core import UNetAdapter
-from sba_core.adapter.attachment import Attachment
-from sba_core.frozen.weights import lend
-from sba_core.settings import AdapterSettings, TrainSettings
-from sba_core.training.backbone import Backbone
-from sba_core.training.fitting import fitted
-from sba_core.training.step import Backward, backward, noised
+from sba_core.settings import AdapterSettings
 
 from . import ours
 from .models import Case, Models
@@ -32,15 +25,6 @@ _PATHS: dict[str, dict[str, Any]] = {
     "8 bits": {"precision": "8", "compile": "off"},
     "8 bits, compiled": {"precision": "8", "compile": "on"},
 }
-
-
-@contextmanager
-def plainly(backbone: Backbone, adapter: UNetAdapter) -> Iterator[Backward]:
-    """The host's own layers, keeping everything."""
-    with backbone.denoising(whole=True), ExitStack() as undo:
-        lend(undo, backbone.unet, backbone.device, backbone.dtype)
-        with Attachment(adapter.to(backbone.device), backbone.unet):
-            yield partial(backward, backbone)
 
 
 def _gradients(
@@ -55,17 +39,10 @@ def _gradients(
     generator = torch.Generator().manual_seed(0)
     for lora_B in adapter.lora_B:  # while it is zero, nothing else has a gradient
         torch.nn.init.normal_(lora_B, std=0.01, generator=generator)
-    with ExitStack() as undo:
-        if options is None:
-            run = undo.enter_context(plainly(backbone, adapter))
-        else:
-            _, run = undo.enter_context(fitted(backbone, adapter, data, TrainSettings(**options)))
-        adapter.zero_grad()
-        batch = noised(
-            backbone, [item.read() for item in data.items], torch.tensor([500]), generator
-        )
-        run(torch.ones((), device=models.device), *batch)
-        return [p.grad.flatten().cpu().double() for p in adapter.parameters() if p.grad is not None]
+    samples = [item.read() for item in data.items]
+    if options is None:
+        return plain_gradients(backbone, adapter, samples)
+    return planned_gradients(backbone, adapter, samples, **options)[1]
 
 
 def main() -> None:
@@ -81,8 +58,8 @@ def main() -> None:
         if not re.search(args.only, name):
             continue
         found = _gradients(models, case, models.dtype, options)
-        whole = torch.cosine_similarity(torch.cat(found), torch.cat(exact), 0, eps=0)
-        least = min(map(partial(torch.cosine_similarity, dim=0, eps=0), found, exact))
+        whole = least_cosine([torch.cat(found)], [torch.cat(exact)])
+        least = least_cosine(found, exact)
         print(f"{name}: cosine {whole:.5f}, and {least:.5f} in the worst stack", flush=True)
 
 

@@ -20,6 +20,7 @@ from .graph import MINIATURE
 from .inprocess import import_comfyui, import_from_pack
 
 SDXL_VAE = "stabilityai/sdxl-vae"
+SDXL_VAE_SHAPE = read_config(SDXL / "vae" / "config.json")
 SDXL_UNET = read_config(SDXL / "unet" / "config.json")
 # The smallest shape that ComfyUI's stock loader takes for SDXL.
 NARROW_UNET = {
@@ -91,16 +92,23 @@ def _real_vae() -> dict[str, Tensor]:
     return {f"first_stage_model.{key}": tensor for key, tensor in vae.items()}
 
 
+def _random_vae() -> dict[str, Tensor]:
+    config = import_from_pack("nodes.host.diffusers_folder").vae_config(SDXL_VAE_SHAPE)
+    with torch.device("meta"):
+        vae = import_comfyui().sd.AutoencoderKL(**config)
+    return _random_like(vae.state_dict(prefix="first_stage_model."), torch.float16)
+
+
 @torch.inference_mode()
-def write_miniature(path: Path) -> None:
-    """The miniature's UNet and text encoders with SDXL's real VAE, in fp16, as checkpoints come.
+def write_miniature(path: Path, offline: bool = False) -> None:
+    """The miniature's UNet and text encoders in fp16, with SDXL's VAE: real, or `offline` random.
 
     ComfyUI's loaders know this shape on a server with the probes.
     """
     load = import_from_pack("nodes.host.loading").load_sdxl
     model, clip, _ = load(ROOT / MINIATURE, ModelSettings("fp16"))
     weights = model.model.diffusion_model.state_dict(prefix="model.diffusion_model.")
-    weights |= _as_stored(clip.cond_stage_model) | _real_vae()
+    weights |= _as_stored(clip.cond_stage_model) | (_random_vae() if offline else _real_vae())
     save_file(
         {key: t.to(torch.float16, copy=True).contiguous() for key, t in weights.items()}, path
     )

@@ -24,7 +24,7 @@ _CARRIER = (
 _PACK = ("nodes", "sba_core", "web", "example_workflows", "demo/mini_sdxl", "demo/dataset")
 
 
-def _users_comfyui() -> Path | None:
+def users_comfyui() -> Path | None:
     if named := os.environ.get("COMFYUI_PATH"):
         if not Path(named, "comfy").is_dir():
             sys.exit(f"COMFYUI_PATH is {named}, which is not the folder with ComfyUI's main.py.")
@@ -34,13 +34,18 @@ def _users_comfyui() -> Path | None:
 
 
 def comfyui_folder() -> Path:
-    return _users_comfyui() or CACHE / "ComfyUI"
+    return users_comfyui() or CACHE / "ComfyUI"
 
 
 def is_users_comfyui_python() -> bool:
     """Such a Python has the torch that suits the user's card, and is never installed into."""
     needed = ("torch", "torchsde", "comfyui_frontend_package")
-    return _users_comfyui() is not None and all(map(find_spec, needed))
+    return users_comfyui() is not None and all(map(find_spec, needed))
+
+
+def is_own_python() -> bool:
+    """Whether this is the Python in .venv."""
+    return Path(sys.prefix).resolve() == _VENV.resolve()
 
 
 def copy_pack(target: Path) -> None:

@@ -2,6 +2,7 @@
 
 from dataclasses import asdict, dataclass
 from typing import Any
+from uuid import uuid4
 
 from sba_core.settings import DatasetSettings, ModelSettings, TrainSettings
 
@@ -33,6 +34,10 @@ class Graph:
         node = Node(str(len(self.nodes) + 1))
         self.nodes[node.id] = {"class_type": class_type, "inputs": inputs}
         return node
+
+    def run_again(self, node_id: str) -> None:
+        """Make ComfyUI run this node even if it has its output, by an input that no node reads."""
+        self.nodes[node_id]["inputs"]["run"] = uuid4().hex
 
     def dataset(self, folder: Any = "demo/dataset", **settings: Any) -> list[Any]:
         return self.add("SBADataset", folder=folder, **{**asdict(DatasetSettings()), **settings})[0]

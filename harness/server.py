@@ -17,6 +17,7 @@ from typing import Any
 
 import torch
 from PIL import Image
+from safetensors.torch import load
 
 from . import simulated_card
 from .environment import comfyui_folder, copy_pack
@@ -86,6 +87,19 @@ class Server:
         graph.nodes.clear()
         graph.add("PreviewAny", source=graph.add("PrimitiveInt", value=0)[0])
         self.run(graph)
+
+    def probe(self, name: str, **inputs: Any) -> Any:
+        """Run one of the probes' nodes, and return the JSON that it shows, if any."""
+        node = (graph := Graph()).add(name, **inputs)
+        shown = self.run(graph).get(node.id)
+        return shown and json.loads(shown["text"][0])
+
+    def latents(self, graph: Graph, *links: list[Any]) -> list[torch.Tensor]:
+        """Run the workflow, and return what these links carry."""
+        nodes = [graph.add("SaveLatent", samples=link, filename_prefix="latent") for link in links]
+        shown = self.run(graph)
+        files = (self.file(shown[node.id]["latents"][0]) for node in nodes)
+        return [load(file.read_bytes())["latent_tensor"] for file in files]
 
     def file(self, entry: dict[str, str]) -> Path:
         return self.base / entry["type"] / entry["subfolder"] / entry["filename"]

@@ -1,12 +1,22 @@
-"""Writing a file all or nothing."""
+"""Writing a file all or nothing, among programs that hold files open.
+
+On Windows a file cannot be replaced or deleted while a virus scanner or a sync client has it open,
+which they do to each new one.
+"""
 
 import os
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
 from uuid import uuid4
 
+T = TypeVar("T")
+
 PARTIAL = ".sba-partial"
+_BRIEFLY = (0.01, 0.05, 0.2, 0.7)  # seconds between tries
+_AT_LENGTH = (*_BRIEFLY, *[1.0] * 15)  # a scan of a few hundred megabytes takes seconds
 
 
 def partial_name() -> str:
@@ -14,13 +24,26 @@ def partial_name() -> str:
     return f".{uuid4().hex[:12]}{PARTIAL}"
 
 
-def move(source: Path, target: Path) -> Path:
-    """On Windows a virus scanner or a sync client holds a new file for a moment."""
-    for wait in (0.01, 0.05, 0.2, 0.7):
+def once_released(action: Callable[[], T], waits: tuple[float, ...] = _AT_LENGTH) -> T:
+    """Do it, and try again for a while if the file is held."""
+    for wait in waits:
         with suppress(PermissionError):
-            return source.replace(target)
+            return action()
         time.sleep(wait)
-    return source.replace(target)
+    return action()
+
+
+def move(source: Path, target: Path, waits: tuple[float, ...] = _AT_LENGTH) -> Path:
+    return once_released(lambda: source.replace(target), waits)
+
+
+def discard(path: Path) -> bool:
+    """Delete a file that is no longer needed. False if it is held, and so is still there."""
+    try:
+        once_released(lambda: path.unlink(missing_ok=True), _BRIEFLY)
+    except PermissionError:
+        return False
+    return True
 
 
 def write_whole(
@@ -37,6 +60,6 @@ def write_whole(
             if durable:
                 file.flush()
                 os.fsync(file.fileno())
-        move(partial, path)
+        move(partial, path, _AT_LENGTH if durable else _BRIEFLY)
     finally:
-        partial.unlink(missing_ok=True)
+        discard(partial)

@@ -25,6 +25,8 @@ _REPORTS = os.environ.get("SBA_CARD_REPORTS")  # set in the second pytest
 def card_to_simulate(**model):
     """None where there is a real card. Skips the test where there can be neither."""
     if torch.cuda.is_available() and not simulated_card.installed:
+        if model:
+            pytest.skip("this is about another card than the one in this machine")
         return None
     if reason := simulated_card.why_unavailable():
         pytest.skip(f"there is no NVIDIA card, and {reason}")

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from safetensors.torch import load_file
 
 from harness.environment import ROOT
 from harness.graph import Graph
@@ -179,12 +178,6 @@ def load_in_comfyui(dtype="fp32", folder=MINI):
     return import_from_pack("nodes.host.loading").load_sdxl(folder, ModelSettings(dtype))
 
 
-def latents(server, graph, *links):
-    nodes = [graph.add("SaveLatent", samples=link, filename_prefix="latent") for link in links]
-    shown = server.run(graph)
-    return [load_file(server.file(shown[n.id]["latents"][0]))["latent_tensor"] for n in nodes]
-
-
 def sample(graph, model, prompt="a red circle", **settings):
     """Sampled anew every time: CLIP ignores the spaces that defeat ComfyUI's cache."""
     sample.calls = getattr(sample, "calls", 0) + 1
@@ -223,3 +216,14 @@ def by_the_nodes(server, graph, model, prompt, **settings):
 def answer(unet, **options):
     with torch.no_grad():
         return unet(**unet_inputs(**options)).sample
+
+
+def with_gradients(function, *inputs):
+    inputs = [x.detach().requires_grad_() for x in inputs]
+    y = function(*inputs)
+    g = torch.randn(y.shape, generator=torch.Generator().manual_seed(1)).to(y.dtype)
+    return y, *torch.autograd.grad(y, inputs, g)
+
+
+def errors(found, expected):
+    return [((a - b).norm() / b.norm()).item() for a, b in zip(found, expected, strict=True)]

@@ -7,7 +7,7 @@ from itertools import count
 
 import torch
 from safetensors.torch import save_file
-from support import latents, random_adapter
+from support import random_adapter
 
 from harness.graph import Graph
 from sba_core import UNetAdapter, save_adapter
@@ -58,9 +58,7 @@ def check(server, workflow, graph=None, lora=lora, name="twin"):
     """`workflow(graph, adapt)` gives a latent, and is run without, with and again without."""
     graph = graph or Graph()
     ways = [bare, lambda *a: sba(*a, name), bare, lambda *a: lora(*a, name)]
-    before, ours, after, expected = (
-        latents(server, graph, workflow(graph, way))[0] for way in ways
-    )
+    before, ours, after, expected = (server.latents(graph, workflow(graph, way))[0] for way in ways)
     effect = (expected - before).norm()
     assert effect > 0.01 * before.norm()
     assert near(ours, expected, effect)

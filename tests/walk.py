@@ -3,11 +3,9 @@
 After each action, the result must be what a server gives that has only just loaded the checkpoint.
 """
 
-import json
 import shutil
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from itertools import count
 from random import Random
 
 import pytest
@@ -26,15 +24,12 @@ ADAPTERS = ("open", "locked")
 # Too little for ComfyUI to keep any weight on the card, and enough to train the miniature.
 LEFT_BY_OTHERS = 10**9
 ROUNDING = 0.1  # of a result, where it cannot be exact
-_RUNS = count()
 
 
 @contextmanager
 def card_server(base, checkpoint, pipeline, *flags, **model):
     """With the miniature as a single file, two adapters, a LoRA and a folder of pictures."""
     simulated = card_to_simulate(**model)
-    if model and not simulated:
-        pytest.skip("this is about another card than the one in this machine")
     with running_server(base, *flags, probes=True, simulated=simulated) as server:
         shutil.copy(checkpoint, base / "models" / "checkpoints" / CHECKPOINT)
         save_adapter(random_adapter(pipeline.unet, 1), base / "models/sba/open.safetensors")
@@ -60,22 +55,8 @@ def _lora(unet):
     return lora
 
 
-def probe(server, name, **inputs):
-    node = (graph := Graph()).add(name, **inputs)
-    return server.run(graph).get(node.id)
-
-
-def census(server):
-    return json.loads(probe(server, "CardCensus")["text"][0])
-
-
 def distance(ours, theirs):
     return float((ours.double() - theirs).norm() / theirs.double().norm())
-
-
-def again(graph, node_id):
-    """Make ComfyUI run this node even if it has its output, by an input that no node reads."""
-    graph.nodes[node_id]["inputs"]["run"] = next(_RUNS)
 
 
 @dataclass(frozen=True)
@@ -92,16 +73,16 @@ class Job:
         graph = Graph(CHECKPOINT, self.stock)
         model = graph.model
         if self.lora:
-            inputs = {"lora_name": "style.safetensors", "strength_model": 1.0}
+            inputs = {"lora_name": "style.safetensors", "strength_model": 2.0}
             model = graph.add("LoraLoaderModelOnly", model=model, **inputs)[0]
-        loader = graph.load_adapter(f"{self.adapter}.safetensors", 4.0, model)
+        loader = graph.load_adapter(f"{self.adapter}.safetensors", 6.0, model)
         return getattr(self, self.kind)(server, graph, model, loader)
 
     def _sampled(self, graph, model, **settings):
         # From pure noise, the first step would magnify rounding fourteen times.
         settings = {"steps": 2, "seed": self.seed, "denoise": 0.4, **settings}
         latent = graph.sample(model, PROMPT, 64, **settings)
-        again(graph, latent[0])
+        graph.run_again(latent[0])
         return latent
 
     def _latent(self, server, graph, latent):
@@ -127,7 +108,7 @@ class Job:
             settings |= {"precision": "8", "preview_prompts": PROMPT, "preview_steps": 1}
             settings |= {"preview_every": 2}
         node = graph.train(graph.dataset("two"), "walk", model=loader[0], **settings)
-        again(graph, node.id)
+        graph.run_again(node.id)
         latent, shown = self._latent(server, graph, self._sampled(graph, node[0]))
         server.last_report = shown[node.id]["text"][0]
         adapter = load_adapter(saved(server, shown[node.id]))
@@ -135,14 +116,14 @@ class Job:
 
     def inspect(self, server, graph, model, loader):
         links = {"model": model, "clip": graph.clip, "adapter": loader[1]}
-        again(graph, (node := graph.add("SBAInspect", **links, prompt=PROMPT)).id)
+        graph.run_again((node := graph.add("SBAInspect", **links, prompt=PROMPT)).id)
         return (torch.tensor(pixels(server.picture(server.run(graph)[node.id]))),)
 
     def export(self, server, graph, _, loader):
         links = {"model": loader[0], "clip": graph.clip, "adapter": loader[1]}
         small = {"size": 64, "pictures": 1, "steps": 2, "cfg": 1.0}
         node = graph.add("SBAExportLoRA", **links, name="walk", prompt=PROMPT, **small)
-        again(graph, node.id)
+        graph.run_again(node.id)
         name = server.run(graph)[node.id]["sba_saved"][0]["name"]
         lora = load_file(server.base / "output" / "loras" / name)
         return (torch.cat([lora[key].flatten() for key in sorted(lora) if "down" in key]),)
@@ -203,7 +184,7 @@ class Walk:
                 job = replace(job, **{"kind": "sample", **_CHANGES[action](job)})
             steps.append((action, job, self._fresh[job] if action in _CHANGES else None))
         self._server.free(everything=True)
-        self._start = census(self._server)
+        self._start = self._server.probe("CardCensus")
         try:
             for done, (action, job, expected) in enumerate(steps):
                 print(done, action, job)  # shown if it fails
@@ -212,7 +193,7 @@ class Walk:
                 else:
                     self._check(job, expected)
         finally:
-            probe(self._server, "OtherProgram", leave=0)
+            self._server.probe("OtherProgram", leave=0)
             for state in self._server.base.glob("output/sba/*/*.sba-run"):
                 state.unlink()
         self.free_memory(job)
@@ -230,7 +211,7 @@ class Walk:
 
     def unload(self, _, everything=False):
         self._server.free(everything)
-        assert census(self._server) == self._start
+        assert self._server.probe("CardCensus") == self._start
         self._was_crowded = self._crowded
 
     def free_memory(self, job):
@@ -238,11 +219,11 @@ class Walk:
 
     def other_program(self, _):
         self._crowded, self._was_crowded = not self._crowded, True
-        probe(self._server, "OtherProgram", leave=LEFT_BY_OTHERS * self._crowded)
+        self._server.probe("OtherProgram", leave=LEFT_BY_OTHERS * self._crowded)
 
     def cancel(self, job):
         """In the middle of the UNet, in a sampler or in an export."""
-        probe(self._server, "CancelInForward")
+        self._server.probe("CancelInForward")
         with pytest.raises(WorkflowError, match="cancelled"):
             replace(job, kind="export" if job.seed else "sample").run(self._server)
 

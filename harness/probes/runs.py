@@ -127,6 +127,16 @@ class Offloaded(Census):
         return (model,)
 
 
+class WithoutRereading(Census):
+    """The MODEL as a loader gives it that sets no `cached_patcher_init`."""
+
+    RETURN_TYPES, OUTPUT_NODE = ("MODEL",), False
+
+    def run(self, model: Any, **_: Any) -> Any:
+        (model := model.clone()).cached_patcher_init = None
+        return (model,)
+
+
 class RandomControlNet(Census):
     """ComfyUI's own class, at the model's size. Its loader knows only full-size files."""
 
@@ -140,5 +150,5 @@ class RandomControlNet(Census):
         return (comfy.controlnet.ControlNet(net, load_device=model.load_device),)
 
 
-_NODES = Census, InBackward, CancelInForward, Offloaded, RandomControlNet
+_NODES = Census, InBackward, CancelInForward, Offloaded, WithoutRereading, RandomControlNet
 NODE_CLASS_MAPPINGS = {node.__name__: node for node in _NODES}

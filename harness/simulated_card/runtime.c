@@ -78,18 +78,20 @@ int cudaGetDeviceProperties(struct cudaDeviceProp *p) {
   return 0;
 }
 
-/* Memory. A block's size is kept in front of it. */
+/* Memory. In front of a block are its size, and whether a capture made it. */
 
 #define ALIGNMENT 512
 static pthread_mutex_t books = PTHREAD_MUTEX_INITIALIZER;
 
 static char *new_block(size_t size) {
   char *block = (char *)memalign(ALIGNMENT, size + ALIGNMENT) + ALIGNMENT;
-  ((size_t *)block)[-1] = size;
+  ((size_t *)block)[-1] = size, ((size_t *)block)[-2] = capturing;
   if (size < 1 << 26) memset(block, 255, size); /* it reads as NaN until it is written */
   return block;
 }
 static size_t size_of(char *block) { return ((size_t *)block)[-1]; }
+
+static int is_captured(char *block) { return ((size_t *)block)[-2] != 0; }
 
 static int take(size_t size) {
   if (used + size > capacity) return fail(cudaErrorMemoryAllocation);
@@ -148,7 +150,7 @@ int cudaFreeAsync(char *block) {
   pthread_mutex_lock(&books);
   in_use -= size_of(block);
   pthread_mutex_unlock(&books);
-  if (!capturing) free(block - ALIGNMENT); /* a graph keeps its addresses */
+  if (!is_captured(block)) free(block - ALIGNMENT); /* a graph keeps its addresses */
   return 0;
 }
 

@@ -125,8 +125,8 @@ def load_clip(folder: Path, embedding_directory: list[str]) -> Any:
     return clip
 
 
-def load_vae(folder: Path) -> Any:
-    config = read_config(folder / "vae" / "config.json")
+def vae_config(config: Mapping[str, Any]) -> dict[str, Any]:
+    """ComfyUI's VAE settings for diffusers' `vae/config.json`."""
     widths, latent = config["block_out_channels"], config["latent_channels"]
     ddconfig = {
         "double_z": True,
@@ -139,7 +139,12 @@ def load_vae(folder: Path) -> Any:
         "num_res_blocks": config["layers_per_block"],
         "attn_resolutions": [],
     }
+    return {"ddconfig": ddconfig, "embed_dim": latent}
+
+
+def load_vae(folder: Path) -> Any:
+    config = vae_config(read_config(folder / "vae" / "config.json"))
     weights = comfy.diffusers_convert.convert_vae_state_dict(_weights(folder / "vae"))
-    vae = comfy.sd.VAE(weights, config={"params": {"ddconfig": ddconfig, "embed_dim": latent}})
+    vae = comfy.sd.VAE(weights, config={"params": config})
     _require(folder / "vae", vae.first_stage_model.state_dict(), weights)
     return vae

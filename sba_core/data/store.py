@@ -11,7 +11,7 @@ from blake3 import blake3
 from filelock import FileLock, Timeout
 
 from ..errors import SBAError
-from ..files import PARTIAL, write_whole
+from ..files import PARTIAL, discard, write_whole
 
 DEFAULT_GB = 20
 CLOCK_TICK = 2_000_000_000  # nanoseconds; FAT's is the coarsest
@@ -98,7 +98,7 @@ class Store:
             try:
                 with FileLock(lease, timeout=0):
                     pass
-                lease.unlink(missing_ok=True)
+                discard(lease)
             except Timeout:
                 alive.append(int(lease.name.partition(".")[0]) - CLOCK_TICK)
         return min(alive, default=float("inf"))
@@ -114,5 +114,5 @@ class Store:
         for used, size, path in sorted(entries):
             if excess <= 0 or used >= needed_since:
                 break
-            Path(path).unlink(missing_ok=True)
-            excess -= size
+            if discard(Path(path)):
+                excess -= size

@@ -106,10 +106,11 @@ def _blocks(
         rest = 8 * x + 2 * text + hidden
         norms_kept, ff = (2 + in_ff) * x, (2 + in_ff) * inner
         working = 5 * inner + x
-        if keeps_scores:  # unfused attention works in fp32, and backward has two more of them
+        if keeps_scores:  # unfused attention works in fp32, and backward holds two more sets
             per_key = 4 * shape.samples * block.attn1.heads * pixels
-            rest += per_key * (pixels + shape.text) + 4 * x * (4 - size) // size
-            working = max(working, 3 * per_key * pixels)
+            widened = 4 * x * (4 - size) // size  # q, k, v and the second q
+            rest += per_key * (pixels + shape.text) + widened
+            working = max(working, 2 * per_key * pixels)
         yield Block(index, width, True, x + around, norms_kept, ff, rest, working)
 
 

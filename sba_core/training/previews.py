@@ -14,6 +14,7 @@ from PIL import Image
 from ..adapter.stacked import UNetAdapter
 from ..data.store import key_of
 from ..errors import is_out_of_memory
+from ..files import discard
 from ..lettering import ACCENT, BACKGROUND, LINE, write
 from ..progress import Listener, Painted, Progress, say
 from ..settings import WatchSettings
@@ -61,7 +62,7 @@ class Previews:
             self._sampling = self._sampling._replace(steps=few)
         for step, path in self._files():
             if step > folder.saved_step:  # of steps that were lost
-                path.unlink()
+                discard(path)
 
     def _files(self) -> list[tuple[int, Path]]:
         named = ((_NAME.fullmatch(path.name), path) for path in self._folder.path.iterdir())

@@ -18,7 +18,7 @@ from ..adapter.file import adapter_bytes, load_adapter
 from ..adapter.stacked import UNetAdapter
 from ..data.store import key_of
 from ..errors import SBAError
-from ..files import PARTIAL, write_whole
+from ..files import PARTIAL, discard, once_released, write_whole
 from .recipe import Recipe, differences
 from .state import SUFFIX, RunHeader, read_run_header, read_state, state_bytes
 
@@ -35,9 +35,9 @@ class _Saved(NamedTuple):
         """False for a state that the user has put elsewhere. It is read, but never deleted."""
         return bool(re.search(r"_run_[0-9a-f]{8}$", self.path.parent.name))
 
-    def delete(self) -> None:
-        if self.is_managed:
-            self.path.unlink(missing_ok=True)
+    def delete(self) -> bool:
+        """False if another program holds the file."""
+        return not self.is_managed or discard(self.path)
 
 
 @contextmanager
@@ -50,6 +50,19 @@ def _writing(folder: Path) -> Iterator[None]:
         raise SBAError(f"Cannot write in {folder}: {error.strerror}. {remedy}.") from error
 
 
+def _wait_until_readable(state: Path) -> None:
+    """A state that is only held must not be taken for a damaged one, and its run begun again."""
+    try:
+        once_released(lambda: state.open("rb").close())
+    except PermissionError:
+        raise SBAError(
+            f"The saved run {state.parent.name}/{state.name} cannot be read. Close the program "
+            "that holds it, or delete it to train from the start."
+        ) from None
+    except OSError:
+        pass  # reading it will say what is wrong
+
+
 class RunFolder:
     """Finds this run's latest state by what it holds, whatever it has been renamed to."""
 
@@ -59,6 +72,8 @@ class RunFolder:
         self._own: list[_Saved] = []  # oldest first
         self._others: dict[Path, list[_Saved]] = defaultdict(list)  # of its name, by folder
         for path in output.parent.glob(f"*/*{SUFFIX}"):
+            if path.parent.name.startswith(name):
+                _wait_until_readable(path)
             try:
                 saved = _Saved(path, read_run_header(path))
             except SBAError as error:
@@ -93,7 +108,7 @@ class RunFolder:
         try:
             with _writing(self.output.parent):
                 for left_by_a_kill in self.path.glob(f".*{PARTIAL}"):
-                    left_by_a_kill.unlink()
+                    discard(left_by_a_kill)
                 self._check_room(bytes_needed - sum(s.path.stat().st_size for s in self._own))
             yield
         finally:
@@ -106,7 +121,7 @@ class RunFolder:
         # Tried, since Windows' permissions cannot be asked. Not with tempfile, which retries there.
         probe = self.output.with_name(f".{self.key}{PARTIAL}")
         write_whole(probe, durable=False, scratch=self.path)
-        probe.unlink()
+        discard(probe)
         if (free := shutil.disk_usage(self.path).free) < needed:
             raise SBAError(
                 f"This run needs {needed / 1e9:.2g} GB in {self.output.parent}, and "
@@ -146,8 +161,8 @@ class RunFolder:
         header = RunHeader(self.name, self.output.stem, step, self._recipe)
         path = self.path / f"step_{step}{SUFFIX}"
         with _writing(self.path):
-            while len(self._own) > 1:  # first, as the disk may be nearly full
-                self._own.pop(0).delete()
+            # First, as the disk may be nearly full. One that is held goes at a later save.
+            self._own[:-1] = [saved for saved in self._own[:-1] if not saved.delete()]
             write_whole(path, state_bytes(header, tensors))
             self._own = [
                 *(saved for saved in self._own if saved.path != path),
@@ -162,7 +177,7 @@ class RunFolder:
             for saved in self._own:
                 saved.delete()
             for damaged in self.path.glob(f"*{SUFFIX}"):
-                damaged.unlink()
+                discard(damaged)
         self._own = []
 
     def keep(self, adapter: UNetAdapter, ending: str, metadata: Mapping[str, str]) -> Path:

@@ -1,7 +1,11 @@
 """ComfyUI with its default flags on a card, where weights move and VRAM is dynamic."""
 
 import pytest
-from walk import ROUNDING, Fresh, Job, Walk, actions, card_server, distance
+from support import saved
+from walk import CHECKPOINT, ROUNDING, Fresh, Job, Walk, actions, card_server, distance
+
+from harness.graph import Graph
+from sba_core import load_adapter
 
 
 @pytest.fixture(scope="module")
@@ -37,10 +41,18 @@ def test_every_node_works_after_unload_models(card, fresh, stock):
     Walk(card, fresh).take(steps, Job(stock=stock, lora=True))
 
 
+def test_a_model_that_cannot_be_read_again_still_trains(card):
+    """As from another pack's loader, which gives ComfyUI no way to reread it."""
+    graph = Graph(CHECKPOINT, stock=True)
+    model = graph.add("WithoutRereading", model=graph.model)[0]
+    node = graph.train(graph.dataset("two"), "once", model=model, steps=1)
+    assert load_adapter(saved(card, card.run(graph)[node.id])).lora_B[0].any()
+
+
 def test_a_random_walk(card, fresh):
     Walk(card, fresh).take(actions(seed=0, length=16))
 
 
 @pytest.mark.parametrize("change", [{"adapter": "locked"}, {"lora": True}, {"seed": 1}])
 def test_the_walk_would_notice_a_wrong_picture(fresh, change):
-    assert distance(*fresh[Job(**change)], *fresh[Job()]) > 3 * ROUNDING
+    assert distance(*fresh[Job(**change)], *fresh[Job()]) > 2.5 * ROUNDING

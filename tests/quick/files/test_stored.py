@@ -4,7 +4,7 @@ import json
 import shutil
 
 from safetensors.torch import load_file
-from support import DATASET, MINI, STORED, latents
+from support import DATASET, MINI, STORED
 from torch.testing import assert_close
 
 from harness.graph import Graph
@@ -38,7 +38,7 @@ def test_the_adapter(server):
     )
     path = shutil.copy(FIRST / "adapter.safetensors", server.base / "models/sba/old.safetensors")
     try:
-        assert_as_stored(*latents(server, *sampling(path.name)))
+        assert_as_stored(*server.latents(*sampling(path.name)))
     finally:
         path.unlink()
 

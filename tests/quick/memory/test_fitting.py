@@ -3,7 +3,6 @@
 import pytest
 import torch
 from diffusers import UNet2DConditionModel
-from gradients import in_dtype, least_cosine, plain_gradients, planned_gradients
 from support import (
     CPU,
     MINI,
@@ -16,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from benchmarks.meters import Allocations, Operations
 from harness.checkpoints import SDXL_UNET
+from harness.gradients import in_dtype, least_cosine, plain_gradients, planned_gradients
 from harness.inprocess import import_comfyui, import_from_pack
 from sba_core import SBAError, UNetAdapter
 from sba_core.diffusers.backbone import DiffusersBackbone

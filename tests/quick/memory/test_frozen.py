@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import pytest
 import torch
 import torch.nn.functional as F
-from support import CPU, random_adapter, unet_inputs
+from support import CPU, errors, random_adapter, unet_inputs, with_gradients
 from torch import nn
 from torch.testing import assert_close
 
@@ -14,30 +14,8 @@ from benchmarks.meters import Allocations
 from harness.inprocess import import_from_pack
 from sba_core import apply_adapter, inject_sba_into_diffusers_unet
 from sba_core.diffusers.unet import view_of
-from sba_core.frozen import attention, convolution, int8
-from sba_core.frozen.function import Frozen
-from sba_core.frozen.linear import Int8Linear, linear
-from sba_core.frozen.regions import can_compile, few_kernels
+from sba_core.frozen import attention, convolution
 from sba_core.frozen.weights import lend
-
-
-def with_gradients(function, *inputs):
-    inputs = [x.detach().requires_grad_() for x in inputs]
-    y = function(*inputs)
-    g = torch.randn(y.shape, generator=torch.Generator().manual_seed(1)).to(y.dtype)
-    return y, *torch.autograd.grad(y, inputs, g)
-
-
-def errors(found, expected):
-    return [((a - b).norm() / b.norm()).item() for a, b in zip(found, expected, strict=True)]
-
-
-@pytest.fixture
-def integers():
-    if not (int8.has_fast_integers(CPU) and can_compile(CPU)):
-        pytest.skip("needs a C++ compiler and a CPU with VNNI")
-    with few_kernels():
-        yield
 
 
 @pytest.mark.parametrize("tile", [1, 7 * 11, 2 * 19 * 11, 2**21])
@@ -81,29 +59,6 @@ def test_a_frozen_convolution_is_exact_and_keeps_nothing(shape, layout):
     with torch.autograd.graph.saved_tensors_hooks(lambda _: pytest.fail("kept"), lambda x: x):
         found = with_gradients(lambda x: convolution.convolution(conv, x), x)
     assert_close(found, expected)
-
-
-@pytest.mark.parametrize("shape", [(1, 2, 2), (2, 9, 14)])
-def test_an_int8_convolution_is_within_its_rounding(integers, monkeypatch, shape):
-    monkeypatch.setattr(int8, "_PART_BYTES", 8000)
-    conv, x = nn.Conv2d(16, 24, 3, padding=1), torch.randn(shape[0], 16, *shape[1:])
-    layer = convolution.Int8Convolution(conv.weight.detach(), conv.bias.detach())
-    found = with_gradients(lambda x: Frozen.apply(layer, x), x)
-    assert max(errors(found, with_gradients(conv, x))) < 0.015
-
-
-@pytest.mark.parametrize("on_integers", [False, True])
-def test_an_int8_linear_is_as_good_for_small_tokens_and_zero_weights(request, on_integers):
-    if on_integers:
-        request.getfixturevalue("integers")
-    plain = nn.Linear(64, 48, bias=False).requires_grad_(False)
-    plain.weight[3] = 0
-    x = torch.randn(2, 20, 64) * torch.logspace(-8, 3, 20)[:, None]
-    layer = Int8Linear(plain.weight, None, torch.float32, on_integers)
-    found, expected = with_gradients(lambda x: linear(layer, x), x), with_gradients(plain, x)
-    for a, b in zip(found, expected, strict=True):
-        assert ((a - b).norm(dim=-1) < 0.02 * b.norm(dim=-1)).all()
-    assert not linear(layer, torch.zeros(20, 64)).any()
 
 
 def test_weights_stored_in_a_narrower_format_are_not_kept_as_cast_copies(unet):

@@ -6,7 +6,7 @@ import pytest
 import torch
 from diffusers import UNet2DConditionModel
 from safetensors.torch import save_file
-from support import MINI, latents, random_adapter, saved, texture
+from support import MINI, random_adapter, saved, texture
 from twins import around, bare, check, install_twins, lora, near, patch, sample, sba, text
 
 from harness.checkpoints import NARROW_UNET, empty_unet, random_unet_weights
@@ -162,7 +162,7 @@ def test_gates_keep_to_their_samples(server, patched):
         sample(graph, m, latent_image=latent)
         for m, latent in [(base, last), (model, last), (model, three)]
     ]
-    without, single, batch = latents(server, graph, *links)
+    without, single, batch = server.latents(graph, *links)
     assert near(single[0], batch[2], (single - without).norm())
 
 
@@ -189,7 +189,7 @@ def test_merge(server):
     graph = Graph()
     inside = merge(graph, sba(graph, graph.model), other(graph))
     after = sba(graph, merge(graph, graph.model, other(graph)))
-    assert torch.equal(*latents(server, graph, sample(graph, inside), sample(graph, after)))
+    assert torch.equal(*server.latents(graph, sample(graph, inside), sample(graph, after)))
 
 
 @pytest.mark.parametrize("how", ["checkpoint", "model", "second_of_a_merge", "extracted_lora"])
@@ -245,5 +245,5 @@ def test_training_on_top(server):
     shown = server.run(graph)
     on_lora, on_sba, on_base = (load_adapter(saved(server, shown[n.id])).lora_B[0] for n in nodes)
     assert (on_lora - on_sba).norm() < 0.05 * (on_lora - on_base).norm()
-    a, b, base = latents(server, graph, *(sample(graph, node[0]) for node in nodes))
+    a, b, base = server.latents(graph, *(sample(graph, node[0]) for node in nodes))
     assert near(a, b, (a - base).norm())

@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
-from support import NEW_ADAPTER, latents, random_adapter, same_weights, sample, saved
+from support import NEW_ADAPTER, random_adapter, same_weights, sample, saved
 
 from harness.checkpoints import NARROW_UNET, empty_unet, random_unet_weights
 from harness.graph import Graph
@@ -22,7 +22,7 @@ def install(server, adapter, name):
 @pytest.fixture(scope="module")
 def base(server):
     graph = Graph()
-    return latents(server, graph, sample(graph, graph.model))[0]
+    return server.latents(graph, sample(graph, graph.model))[0]
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +32,7 @@ def installed(server, shared_pipeline):
 
 def base_is_unchanged(server, base):
     graph = Graph()
-    return torch.equal(latents(server, graph, sample(graph, graph.model))[0], base)
+    return torch.equal(server.latents(graph, sample(graph, graph.model))[0], base)
 
 
 def test_every_node_has_tooltips_and_a_help_page(server):
@@ -57,7 +57,7 @@ def test_a_new_adapter_and_strength_0_change_nothing(server, base, installed):
         graph.add("SBAApply", model=graph.model, adapter=new, strength=1.0)[0],
         graph.load_adapter(installed, strength=0.0)[0],
     )
-    for latent in latents(server, graph, *(sample(graph, model) for model in models)):
+    for latent in server.latents(graph, *(sample(graph, model) for model in models)):
         assert torch.equal(latent, base)
 
 
@@ -65,7 +65,7 @@ def test_a_sibling_branch_stays_unadapted(server, base, installed):
     graph = Graph()
     adapted = graph.load_adapter(installed)[0]
     links = [sample(graph, model) for model in (adapted, graph.model, adapted, graph.model)]
-    first, plain, again, plain_again = latents(server, graph, *links)
+    first, plain, again, plain_again = server.latents(graph, *links)
     assert torch.equal(plain, base) and torch.equal(plain_again, base)
     assert torch.equal(first, again)
     assert not torch.allclose(first, base, atol=0.01)
@@ -95,7 +95,7 @@ def test_the_gates_follow(server, shared_pipeline, through):
     adapted = graph.load_adapter(install(server, switched(unet, *z), f"{through}.safetensors"))[0]
     once = {"steps": 1, "cfg": 1.0, "scheduler": "simple"}
     links = [sample(graph, m, **case, **once) for case in cases for m in (graph.model, adapted)]
-    plain_open, adapted_open, plain_shut, adapted_shut = latents(server, graph, *links)
+    plain_open, adapted_open, plain_shut, adapted_shut = server.latents(graph, *links)
     assert not torch.allclose(adapted_open, plain_open, atol=0.01)
     assert torch.equal(adapted_shut, plain_shut)
 
@@ -116,8 +116,8 @@ def test_three_nodes_train_and_the_loader_gives_the_same_picture(server, base):
     loader = graph.load_adapter(r"looks\three_00001.safetensors")  # as Windows would save the name
     trigger = graph.add("PreviewAny", source=loader[2])
     assert server.run(graph)[trigger.id]["text"] == ["zwx"]
-    direct, loaded = latents(server, graph, *(sample(graph, m[0], "zwx") for m in (node, loader)))
-    (bare,) = latents(server, graph, sample(graph, graph.model, "zwx"))
+    direct, loaded = server.latents(graph, *(sample(graph, m[0], "zwx") for m in (node, loader)))
+    (bare,) = server.latents(graph, sample(graph, graph.model, "zwx"))
     assert torch.equal(direct, loaded)
     assert not torch.allclose(direct, bare, atol=0.01)
     assert list(path.parent.glob("*.safetensors")) == [path]  # queuing again did not train again
@@ -132,7 +132,7 @@ def test_the_node_fits_a_memory_limit_says_how_and_leaves_the_model_alone(server
 
     assert "as loaded. Recomputing nothing" in trained()
     assert "as loaded. Recomputing the norms" in trained(memory_limit=0.028)
-    assert "in 8 bits" in trained(precision="8")
+    assert "in 8 bits" in trained(precision="8", compile="off")
     assert "in 8 bits" in server.log()
     with pytest.raises(WorkflowError, match=r"8 at 128 x 128 px does not fit.*lower batch_size"):
         trained(memory_limit=0.005)
@@ -160,12 +160,12 @@ def test_a_loaded_adapter_that_is_trained_further_counts_once(server, installed)
         for model in (graph.model, loader[0])
     ]
     links = [sample(graph, node[0]) for node in (*nodes, loader)]
-    from_base, from_loader, untrained = latents(server, graph, *links)
+    from_base, from_loader, untrained = server.latents(graph, *links)
     assert torch.equal(from_base, from_loader)
     assert not torch.equal(from_base, untrained)
     graph = Graph()
     assert torch.equal(
-        latents(server, graph, sample(graph, graph.load_adapter(installed)[0]))[0], untrained
+        server.latents(graph, sample(graph, graph.load_adapter(installed)[0]))[0], untrained
     )
 
 
@@ -182,7 +182,7 @@ def test_wrong_files_are_named_and_left_as_they_are(server, base, installed):
     ]:
         graph = Graph()
         with pytest.raises(WorkflowError, match=message):
-            latents(server, graph, sample(graph, graph.load_adapter(name)[0]))
+            server.latents(graph, sample(graph, graph.load_adapter(name)[0]))
     assert {path: path.read_bytes() for path in folder.glob("*.safetensors")} == before
     assert base_is_unchanged(server, base)
 

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 from PIL import Image
-from support import arm, latents, same_weights, sample, saved
+from support import arm, same_weights, sample, saved
 
 from harness.graph import Graph
 from harness.server import WorkflowError
@@ -22,7 +22,7 @@ def train(server, name, **settings):
 
 def base_picture(server):
     graph = Graph()
-    return latents(server, graph, sample(graph, graph.model, "zwx"))[0]
+    return server.latents(graph, sample(graph, graph.model, "zwx"))[0]
 
 
 def test_cancel_in_backward_generate_and_continue_equals_an_unbroken_run(server):
@@ -33,7 +33,7 @@ def test_cancel_in_backward_generate_and_continue_equals_an_unbroken_run(server)
             train(server, "night")
         graph = Graph()
         stopped = graph.load_adapter(f"night_00001_stopped_at_{done}.safetensors")[0]
-        assert not torch.equal(latents(server, graph, sample(graph, stopped, "zwx"))[0], base)
+        assert not torch.equal(server.latents(graph, sample(graph, stopped, "zwx"))[0], base)
         assert torch.equal(base_picture(server), base)
 
     other = train(server, "night", lr=0.02)

@@ -13,7 +13,7 @@ import torch
 from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 from safetensors.torch import save
-from support import DATASET, latents, random_adapter, sample
+from support import DATASET, random_adapter, sample
 
 from harness.graph import Graph
 from harness.inprocess import import_from_pack
@@ -55,7 +55,7 @@ def test_hashes_choose_the_file_and_follow_it(server, unet):
         loader = graph.load_adapter(name)
         hashes = {"pinned.safetensors": {"sha256": sha256, "source": "https://example.com/a"}}
         graph.nodes[loader.id]["inputs"]["hashes"] = json.dumps(hashes)
-        return latents(server, graph, sample(graph, loader[0]))[0]
+        return server.latents(graph, sample(graph, loader[0]))[0]
 
     expected = result()
     assert not torch.equal(result("another.safetensors"), expected)

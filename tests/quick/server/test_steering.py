@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import latents, locked_adapter, sample
+from support import locked_adapter, sample
 from torch.testing import assert_close
 
 from harness.graph import Graph
@@ -26,7 +26,7 @@ def steered(graph, name="zwx", model=None, strength=1.0, **steering):
 
 def results(server, graph, prompt, *models, **settings):
     how = {"cfg": 7.0, **settings}
-    return latents(server, graph, *(sample(graph, model, prompt, **how) for model in models))
+    return server.latents(graph, *(sample(graph, model, prompt, **how) for model in models))
 
 
 @pytest.mark.parametrize(
@@ -82,7 +82,7 @@ def test_the_negative_follows_each_region_of_the_positive(server, kind):
     for model in (steered(graph), opened, graph.model):
         links.append(sample(graph, model, size=128, cfg=7.0, steps=3 if kind == "time" else 1))
         graph.nodes[links[-1][0]]["inputs"] |= {"positive": positive, "scheduler": "simple"}
-    locked, unlocked, base = latents(server, graph, *links)
+    locked, unlocked, base = server.latents(graph, *links)
     if kind == "time":
         assert_close(locked, unlocked, **CLOSE)
     else:  # an area's negative is mixed with the whole picture's, unless it is split
@@ -92,7 +92,7 @@ def test_the_negative_follows_each_region_of_the_positive(server, kind):
         else:
             other = steered(graph, strength=2.0)
             graph.nodes[links[0][0]]["inputs"]["model"] = other
-            assert_close(latents(server, graph, links[0])[0][..., 8:], locked[..., 8:], **CLOSE)
+            assert_close(server.latents(graph, links[0])[0][..., 8:], locked[..., 8:], **CLOSE)
     assert not torch.allclose(locked[..., :8], base[..., :8], **CLOSE)
 
 
@@ -136,7 +136,7 @@ def test_timing_equals_sampling_step_by_step_at_those_strengths(server, steering
             "KSamplerAdvanced", **shared | own, start_at_step=step, end_at_step=step + 1
         )
         shared["latent_image"] = part[0]
-    assert_close(*latents(server, graph, whole, shared["latent_image"]), **CLOSE)
+    assert_close(*server.latents(graph, whole, shared["latent_image"]), **CLOSE)
 
 
 def test_training_on_a_timed_adapter_is_refused(server):

@@ -20,8 +20,10 @@ SERVERS = {
 
 @pytest.fixture
 def start(tmp_path, miniature_checkpoint, shared_pipeline):
-    def start(name, *flags, **model):
-        return card_server(tmp_path / name, miniature_checkpoint, shared_pipeline, *flags, **model)
+    def start(folder, *flags, **model):
+        return card_server(
+            tmp_path / folder, miniature_checkpoint, shared_pipeline, *flags, **model
+        )
 
     return start
 

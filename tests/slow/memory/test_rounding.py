@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from gradients import least_cosine, plain_gradients, planned_gradients
 from support import (
     CPU,
     DATASET,
@@ -13,6 +12,7 @@ from support import (
     samples_of,
 )
 
+from harness.gradients import least_cosine, plain_gradients, planned_gradients
 from sba_core import UNetAdapter
 from sba_core.adapter.attachment import Attachment
 from sba_core.diffusers.backbone import DiffusersBackbone

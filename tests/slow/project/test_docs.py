@@ -21,19 +21,41 @@ ELSEWHERE = {
     'pip install ".[diffusers]"': "test_packaging",
     "python dev.py demo": "test_demo",
     "python dev.py bench": "test_bench",
+    "python dev.py check": "test_check",
+    r"..\..\..\python_embeded\python.exe dev.py check": "test_check",
+    "python -m harness.simulated_card": "test_command",
     "python dev.py test": "conftest",
 }
-# As they are written these take up to an hour, so further options make them small.
+# As they are written these take up to an hour, so further options make them small. With each is
+# a line that it prints only when it has measured something.
 SMALL = {
-    "benchmarks.datasets": "--narrow --photos 0 --counts",
-    "benchmarks.endurance": "--steps 50 --no-endings",
-    "benchmarks.features": "--sizes",
-    "benchmarks.fine_tuning": "--steps 2 --untuned --only Adafactor",
-    "benchmarks.full_size": "--narrow --resolution 64 --trigger=",
-    "benchmarks.gradients": "--narrow --resolution 64 --only ^8.bits$",
-    "benchmarks.kills": "--runs 0",
-    "benchmarks.page": "--others 0 --no-curves",
-    "demo.miniature": "--vae-steps 2 --unet-steps 2",
+    "benchmarks.datasets": (
+        "--narrow --photos 2 --resolution 128 --counts 3",
+        r"ComfyUI's nodes: [\d.]+ s.*3 pictures, the nodes, warm: [\d.]+ s",
+    ),
+    "benchmarks.endurance": ("--steps 50", r"Steps: 50.*Failed x3: [\d.]+ MB of tensors"),
+    "benchmarks.features": (
+        "--sizes small --rounds 1",
+        r"\| small \| Exporting a LoRA \| [\d.]+ \| [\d.]+ \|",
+    ),
+    "benchmarks.fine_tuning": (
+        "--steps 2 --untuned --only Adafactor",
+        r"\| Adafactor[^|]*\| \de-\d+ \| \d\.\d+ \|",
+    ),
+    "benchmarks.full_size": (
+        "--narrow --resolution 64 --trigger=",
+        r"Steps: 4.*The sample is finite: True",
+    ),
+    "benchmarks.gradients": (
+        "--narrow --resolution 64 --only ^8.bits$",
+        r"8 bits: cosine 0\.99",
+    ),
+    "benchmarks.kills": ("--runs 1", r"1 runs: equal 1, kills [1-3]"),
+    "benchmarks.page": (
+        "--others 2",
+        r"among 2 others.*Finding it renamed: [\d.]+ s.*vue, 100,000 steps: [\d.]+ ms",
+    ),
+    "demo.miniature": ("--vae-steps 2 --unet-steps 2", r"@@"),
 }
 
 
@@ -100,9 +122,10 @@ def test_the_commands_examples_run(clone):
 @pytest.mark.parametrize("module", SMALL)
 def test_a_benchmarks_example_runs_at_a_small_size(module, tmp_path):
     (line,) = (line for line in commands() if line.split()[2] == module)
+    options, measured = SMALL[module]
     picture(tmp_path / "photos" / "a.png")
     line = line.replace(".cache/ComfyUI", shlex.quote(comfyui_folder().as_posix()))
-    command = [sys.executable, *shlex.split(line)[1:], *SMALL[module].split()]
+    command = [sys.executable, *shlex.split(line)[1:], *options.split()]
     done = subprocess.run(
         command,
         cwd=tmp_path,
@@ -111,6 +134,7 @@ def test_a_benchmarks_example_runs_at_a_small_size(module, tmp_path):
         text=True,
     )
     assert done.returncode == 0, done.stderr[-3000:]
+    assert re.search(measured, done.stdout, re.DOTALL), done.stdout
 
 
 def test_the_example_of_a_dataset_folder_elsewhere_works(tmp_path):

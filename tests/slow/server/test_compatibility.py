@@ -10,9 +10,11 @@ from sba_core import load_adapter
 
 
 @pytest.mark.parametrize("first", [True, False], ids=["before", "after"])
-def test_torch_compile(server, first):
+def test_torch_compile(server, shared_pipeline, first):
+    install_twins(server, shared_pipeline.unet, "twin")
+    said = len(server.log())
     check(server, around(patch("TorchCompileModel", backend="cudagraphs"), first))
-    assert "runs uncompiled" in server.log()
+    assert server.log()[said:].count("runs uncompiled") == 1  # of the four samplings
 
 
 def test_fp8(shared_pipeline, tmp_path):
@@ -24,3 +26,11 @@ def test_fp8(shared_pipeline, tmp_path):
         graph = Graph()
         node = graph.train(graph.dataset(), "fp8", steps=2)
         assert load_adapter(saved(server, server.run(graph)[node.id])).lora_B[0].any()
+
+
+def test_the_node_trains_in_8_bits_as_the_device_does_by_default(server):
+    graph = Graph()
+    node = graph.train(graph.dataset(), "eight", steps=2, batch_size=8, precision="8")
+    shown = server.run(graph)[node.id]
+    assert "in 8 bits" in shown["text"][0]
+    assert load_adapter(saved(server, shown)).lora_B[0].any()

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import NEW_ADAPTER, latents, picture, random_adapter, sample, saved
+from support import NEW_ADAPTER, picture, random_adapter, sample, saved
 
 from harness.graph import Graph
 from harness.server import WorkflowError
@@ -29,12 +29,12 @@ def test_a_checkpoint_file_trains_and_samples_behind_either_loader(
 ):
     picture(server.base / "input" / "one" / "a.png", (64, 64), caption="a red square")
     graph = Graph(checkpoint, stock)
-    (before,) = latents(server, graph, sample(graph, graph.model, steps=1))
+    (before,) = server.latents(graph, sample(graph, graph.model, steps=1))
     node = graph.train(graph.dataset("one"), "narrow", steps=2, lr=0.01)
     path = saved(server, server.run(graph)[node.id])
     assert load_adapter(path).metadata["sba_base_model"] == checkpoint
     models = graph.model, graph.load_adapter(path.name)[0]
-    after, adapted = latents(server, graph, *(sample(graph, model, steps=1) for model in models))
+    after, adapted = server.latents(graph, *(sample(graph, model, steps=1) for model in models))
     assert torch.equal(after, before)
     assert adapted.isfinite().all() and not torch.allclose(adapted, before, atol=0.01)
 
@@ -42,7 +42,7 @@ def test_a_checkpoint_file_trains_and_samples_behind_either_loader(
     applied = graph.add("SBAApply", model=graph.model, adapter=new, strength=1.0)[0]
     save = graph.add("SBASave", adapter=new, name="narrow_new")
     assert load_adapter(saved(server, server.run(graph)[save.id])).rank == NEW_ADAPTER["rank"]
-    assert torch.equal(latents(server, graph, sample(graph, applied, steps=1))[0], before)
+    assert torch.equal(server.latents(graph, sample(graph, applied, steps=1))[0], before)
 
     with pytest.raises(WorkflowError, match="made for another model"):
-        latents(server, graph, sample(graph, graph.load_adapter(installed)[0]))
+        server.latents(graph, sample(graph, graph.load_adapter(installed)[0]))
