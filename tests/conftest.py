@@ -1,21 +1,24 @@
 import copy
 import gc
 import os
+from itertools import count
 
 import pytest
 import torch
-from diffusers import StableDiffusionXLPipeline
-from support import DATASET, MINI, load_in_comfyui, read, samples_of
+from diffusers import StableDiffusionXLPipeline, UNet2DConditionModel
+from support import CPU, DATASET, MINI, load_in_comfyui, random_adapter, read, samples_of
 
 from harness.checkpoints import NARROW_UNET, write_checkpoint, write_miniature
 from harness.inprocess import import_from_pack
 from harness.page import Tab, chromium
 from harness.server import running_server
+from sba_core import save_adapter
 from sba_core.diffusers.backbone import DiffusersBackbone
 from sba_core.settings import DTYPES
 
+_SEEDS = count(200)
 pytest_plugins = ["on_card"]
-pytest.register_assert_rewrite("twins", "walk")
+pytest.register_assert_rewrite("on_page", "twins", "walk")
 
 
 def pytest_xdist_auto_num_workers():
@@ -116,7 +119,7 @@ def new_backbone(request, new_pipeline):
     def build(dtype="fp32"):
         if request.param == "comfyui":
             return import_from_pack("nodes.host.backbone").ComfyBackbone(*load_in_comfyui(dtype))
-        return DiffusersBackbone(new_pipeline(getattr(torch, DTYPES[dtype])), torch.device("cpu"))
+        return DiffusersBackbone(new_pipeline(getattr(torch, DTYPES[dtype])), CPU)
 
     return build
 
@@ -153,5 +156,30 @@ def tab(request, new_tab):
 @pytest.fixture(scope="session")
 def data(new_pipeline):
     """Four encoded samples of the demo's."""
-    backbone = DiffusersBackbone(new_pipeline(), torch.device("cpu"))
+    backbone = DiffusersBackbone(new_pipeline(), CPU)
     return samples_of(backbone, read(DATASET))[:4]
+
+
+@pytest.fixture
+def write_adapter(shared_pipeline, server):
+    """An adapter like no other, by default among the server's."""
+
+    def write(folder=server.base / "models" / "sba", **metadata):
+        path = folder / f"shared_{(seed := next(_SEEDS))}.safetensors"
+        save_adapter(random_adapter(shared_pipeline.unet, seed), path, metadata)
+        return path
+
+    return write
+
+
+@pytest.fixture
+def reshaped(new_pipeline):
+    """A backbone with another UNet than the miniature's."""
+
+    def build(config, device="cpu", dtype=torch.float32):
+        pipeline = new_pipeline()
+        with torch.device(device):
+            pipeline.unet = UNet2DConditionModel.from_config(config).to(dtype)
+        return DiffusersBackbone(pipeline, torch.device("cuda") if device == "meta" else CPU)
+
+    return build

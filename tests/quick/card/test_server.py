@@ -9,9 +9,9 @@ from sba_core import load_adapter
 
 
 @pytest.fixture(scope="module")
-def card(tmp_path_factory, miniature_checkpoint, shared_pipeline):
+def card(tmp_path_factory, miniature_checkpoint, new_pipeline):
     base = tmp_path_factory.mktemp("on_card")
-    with card_server(base, miniature_checkpoint, shared_pipeline) as server:
+    with card_server(base, miniature_checkpoint, new_pipeline()) as server:
         assert "DynamicVRAM support detected and enabled" in server.log()
         assert "cudaMallocAsync" in server.log()
         yield server

@@ -2,9 +2,7 @@
 
 import pytest
 import torch
-from diffusers import UNet2DConditionModel
 from support import (
-    CPU,
     MINI,
     load_in_comfyui,
     random_adapter,
@@ -13,12 +11,11 @@ from support import (
 )
 from torch.overrides import TorchFunctionMode
 
-from benchmarks.meters import Allocations, Operations
+from benchmarks.meters import Operations
 from harness.checkpoints import SDXL_UNET
 from harness.gradients import in_dtype, least_cosine, plain_gradients, planned_gradients
 from harness.inprocess import import_comfyui, import_from_pack
 from sba_core import SBAError, UNetAdapter
-from sba_core.diffusers.backbone import DiffusersBackbone
 from sba_core.settings import AdapterSettings, TrainSettings
 from sba_core.training.fitting import fitted
 from sba_core.training.footprint import Shape
@@ -31,19 +28,6 @@ from sba_core.training.step import Step, noised
 
 comfy = import_comfyui()
 ComfyBackbone = import_from_pack("nodes.host.backbone").ComfyBackbone
-
-
-@pytest.fixture
-def reshaped(new_pipeline):
-    """A backbone with another UNet than the miniature's."""
-
-    def build(config, device="cpu", dtype=torch.float32):
-        pipeline = new_pipeline()
-        with torch.device(device):
-            pipeline.unet = UNet2DConditionModel.from_config(config).to(dtype)
-        return DiffusersBackbone(pipeline, torch.device("cuda") if device == "meta" else CPU)
-
-    return build
 
 
 def test_every_degree_of_recomputing_gives_the_plain_gradients(new_backbone, unet, data):
@@ -101,31 +85,6 @@ def test_a_model_that_comfyui_stores_in_fp8_trains(unet, data, precision):
     _, found = planned_gradients(backbone, adapter, data, precision=precision, compile="off")
     expected = plain_gradients(ComfyBackbone(exact, clip, vae), adapter, data)
     assert least_cosine(found, expected) > {"16": 0.9999, "8": 0.99}[precision]
-
-
-@pytest.mark.parametrize(
-    ("shape", "adapter", "options"),
-    [
-        ((3, 40, 56, 77), {}, {}),
-        ((1, 72, 40, 231), {"rank": 64}, {"checkpointing": "on", "optimizer": "adamw", "ema": 0.9}),
-        ((2, 56, 48, 77), {"inject_into_ffn": True}, {"precision": "8", "compile": "off"}),
-        ((2, 48, 64, 154), {"inject_into_resnet": True}, {"memory_limit": 0.2, "accumulation": 2}),
-    ],
-)
-def test_the_predicted_peak_is_within_a_tenth(reshaped, unet, shape, adapter, options):
-    wider = {"block_out_channels": [64, 128, 256], "transformer_layers_per_block": [1, 2, 3]}
-    backbone, held = reshaped({**unet.config, **wider}), random_data(shape)
-    settings = TrainSettings(steps=2, batch_size=shape[0], **options)
-    with Allocations(CPU) as memory:
-        trained = UNetAdapter.create(backbone.unet, AdapterSettings(**adapter))
-        with (
-            fitted(backbone, trained, held, settings) as (plan, run),
-            Operations(backbone.unet.module.parameters()) as watched,
-        ):
-            trainer = Trainer(backbone, trained, held, settings, run)
-            trainer.step(), trainer.step()
-    assert plan.peak == pytest.approx(memory.peak + watched.bytes_read, rel=0.1)
-    assert bool(plan.recompute.norms) == bool({"memory_limit", "checkpointing"} & set(options))
 
 
 @pytest.fixture

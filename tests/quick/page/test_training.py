@@ -5,78 +5,17 @@ import re
 
 import pytest
 import torch
+from on_page import LISTED, SWITCH, training
 from PIL import Image
 from playwright.sync_api import expect
 from safetensors.torch import save_file
 from support import DATASET, arm, picture, random_adapter
 
 from harness.environment import ROOT
-from harness.graph import MINIATURE, Graph
+from harness.graph import MINIATURE
 from sba_core import save_adapter
 
 EXAMPLES = sorted((ROOT / "example_workflows").glob("*.json"))
-LISTED = """(name) => LiteGraph.createNode("SBALoader").widgets[0].options.values
-    .some((value) => value.startsWith(name))"""
-SWITCH = ".workflow-tab:has-text('{}')"
-expect.set_options(timeout=30_000)
-
-
-def training(name, **settings):
-    graph = Graph()
-    watch = {"preview_prompts": "a red circle\n<img src=x onerror=alert(1)>", "preview_steps": 1}
-    graph.train(graph.dataset(trigger="zwx"), name, **{**watch, **settings})
-    return graph
-
-
-def step_shown(page):
-    text = page.locator(".sba-figures b").first.text_content()
-    return int(text.split("/")[0].replace(",", ""))
-
-
-def points(page, chart):
-    return len(page.locator(f".sba-{chart} .sba-curve").get_attribute("points").split())
-
-
-def test_the_panel_follows_a_run_through_a_reload_a_switch_of_tabs_and_a_stop(tab, request):
-    page, name = tab.page, f"watched_{request.node.callspec.indices['tab']}"
-    state = page.locator(".sba-state")
-    tab.build(training(name, steps=100_000, preview_every=10, validate_every=5))
-    expect(state).to_have_text("Not started")
-    tab.queue()
-    try:
-        expect(page.locator(".sba-previews")).to_contain_text("Step")
-        figures = r"Step\d+ / 100,000Speed[\d.]+ s.*Time left\d.*RAM[\d.]+ / [\d.]+ GB"
-        expect(page.locator(".sba-figures")).to_have_text(re.compile(figures))
-        tab.wait(
-            "[...document.querySelectorAll('.sba img')].filter((i) => i.naturalWidth).length == 2"
-        )
-        assert points(page, "loss") >= 10 and points(page, "validation") >= 2
-        seen = step_shown(page)
-
-        tab.reload()
-        expect(page.locator(".sba-previews")).to_contain_text("Step")
-        assert step_shown(page) >= seen and points(page, "loss") >= 10
-
-        page.click(SWITCH.format("built"))  # another workflow, whose node has the same id
-        expect(state).to_have_text("Not started")
-        page.wait_for_timeout(700)
-        expect(state).to_have_text("Not started", timeout=1)
-    finally:
-        tab.server.request("/interrupt", {})
-    tab.wait(LISTED, f"{name}_00001_stopped_at_")
-    page.click(SWITCH.format("opened"))
-    expect(state).to_have_text("Stopped")
-    expect(page.locator(".sba-notes")).to_contain_text("The same run continues from step")
-
-    stopped = step_shown(page)
-    tab.queue()
-    try:
-        expect(page.locator(".sba-notes")).to_contain_text(f"Resuming from step {stopped}")
-        expect(page.locator(".sba-figures")).to_have_text(re.compile(figures))
-        assert points(page, "loss") >= min(stopped, 60)
-    finally:
-        tab.server.request("/interrupt", {})
-    expect(state).to_have_text("Stopped")
 
 
 def test_the_panel_shows_a_finish_a_cached_result_and_a_failure_in_a_subgraph(new_tab):

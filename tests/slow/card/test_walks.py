@@ -19,11 +19,9 @@ SERVERS = {
 
 
 @pytest.fixture
-def start(tmp_path, miniature_checkpoint, shared_pipeline):
+def start(tmp_path, miniature_checkpoint, new_pipeline):
     def start(folder, *flags, **model):
-        return card_server(
-            tmp_path / folder, miniature_checkpoint, shared_pipeline, *flags, **model
-        )
+        return card_server(tmp_path / folder, miniature_checkpoint, new_pipeline(), *flags, **model)
 
     return start
 

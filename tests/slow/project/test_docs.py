@@ -55,7 +55,7 @@ SMALL = {
         "--others 2",
         r"among 2 others.*Finding it renamed: [\d.]+ s.*vue, 100,000 steps: [\d.]+ ms",
     ),
-    "demo.miniature": ("--vae-steps 2 --unet-steps 2", r"@@"),
+    "demo.miniature": ("--vae-steps 2 --unet-steps 2", r"VAE: [-\d.]+ dB on held-out pictures"),
 }
 
 
