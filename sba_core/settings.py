@@ -76,7 +76,7 @@ class ModelSettings(Settings):
     dtype: str = _setting(
         "auto",
         "The UNet's number format. auto is bf16 where the card has it, else fp16; fp32 on a CPU. "
-        "A card without bf16 computes it in fp32, which is slower but cannot overflow.",
+        "bf16 cannot overflow. It works on a card without it too, but slowly.",
         choices=("auto", *DTYPES),
         advanced=True,
     )

@@ -1,6 +1,6 @@
 """The number formats that the command stores the UNet in, and computes in, on each device.
 
-The choices are those of SBA Load SDXL, which has ComfyUI's knowledge of cards to ask.
+`auto` avoids what ComfyUI avoids, which SBA Load SDXL learns from ComfyUI itself.
 """
 
 import re
@@ -20,24 +20,23 @@ class Dtypes(NamedTuple):
     compute: torch.dtype
 
 
-def _native_half(device: torch.device) -> torch.dtype | None:
-    """The best 16-bit format that the accelerator computes in well, if there is one."""
+def _best_on(device: torch.device) -> torch.dtype:
+    """The narrowest format that the device computes in well, and of the two halves bf16."""
     if device.type != "cuda":
-        return torch.float16
+        return torch.float32 if device.type == "cpu" else torch.float16
     card = torch.cuda.get_device_properties(device)
     if torch.version.hip:
         return torch.float16 if _AMD_WITHOUT_BF16.match(card.gcnArchName) else torch.bfloat16
     if card.major >= 8:
         return torch.bfloat16
-    return torch.float16 if card.major == 7 and not _BROKEN_FP16.search(card.name) else None
+    return torch.float32 if card.major < 7 or _BROKEN_FP16.search(card.name) else torch.float16
 
 
 def dtypes_for(settings: ModelSettings, device: torch.device) -> Dtypes:
-    """Weights in a format that the card lacks are cast to fp32 as they are used."""
-    chosen = None if settings.dtype == "auto" else getattr(torch, DTYPES[settings.dtype])
-    if device.type == "cpu":
-        return Dtypes(chosen or torch.float32, chosen or torch.float32)
-    native = _native_half(device)
-    weights = chosen or native or torch.float16
-    has_it = device.type != "cuda" or native in (weights, torch.bfloat16)
-    return Dtypes(weights, weights if has_it else torch.float32)
+    """A card that has to compute in fp32 still stores fp16, as SDXL would not fit it otherwise."""
+    if settings.dtype != "auto":
+        chosen = getattr(torch, DTYPES[settings.dtype])
+        return Dtypes(chosen, chosen)
+    best = _best_on(device)
+    cast = best == torch.float32 and device.type == "cuda"
+    return Dtypes(torch.float16 if cast else best, best)

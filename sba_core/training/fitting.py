@@ -50,10 +50,8 @@ def fitted(
     examples, split = possible_calls(data, settings.batch_size, processes)
     if split:  # which holds gradients between calls, as accumulation does
         settings = replace(settings, accumulation=max(settings.accumulation, 2))
-    free, keeps_scores = (
-        backbone.make_room(),
-        keeps_attention_scores(backbone.device, backbone.dtype),
-    )
+    free = backbone.make_room()
+    keeps_scores = keeps_attention_scores(backbone.device, backbone.dtype)
     planner = Planner(backbone, adapter, examples, settings, free, keeps_scores)
     examples = {planner.largest: examples[planner.largest], **examples}
     for plan in planner.plans():
@@ -112,7 +110,7 @@ def _try(
         t = torch.full((shape.samples,), len(backbone.schedule) // 2)
         return noised(backbone, [examples[shape].read()] * shape.samples, t, torch.Generator())
 
-    _average = [p.detach().clone() for p in adapter.parameters() if settings.ema]
+    _held_for_the_average = [p.detach().clone() for p in adapter.parameters() if settings.ema]
     run: Backward = partial(backward, backbone)
     if plan.graphs:
         inputs = [(torch.ones((), device=backbone.device), *batch(s)) for s in examples]

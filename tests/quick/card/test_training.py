@@ -70,27 +70,31 @@ def posing_as(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("name", "major", "chosen", "stored", "computed"),
+    ("name", "major", "stored", "computed"),
     [
-        ("NVIDIA GeForce RTX 3060", 8, "auto", BF16, BF16),
-        ("NVIDIA GeForce RTX 3060", 8, "fp16", FP16, FP16),
-        ("NVIDIA GeForce RTX 2060", 7, "auto", FP16, FP16),
-        ("NVIDIA GeForce RTX 2060", 7, "bf16", BF16, FP32),
-        ("NVIDIA GeForce GTX 1660 Ti", 7, "auto", FP16, FP32),
-        ("NVIDIA GeForce GTX 1660 Ti", 7, "fp16", FP16, FP32),
-        ("NVIDIA T1000", 7, "auto", FP16, FP32),
-        ("gfx1030", 10, "auto", FP16, FP16),
-        ("gfx1030", 10, "bf16", BF16, FP32),
-        ("gfx1100", 11, "auto", BF16, BF16),
+        ("NVIDIA GeForce RTX 3060", 8, BF16, BF16),
+        ("NVIDIA GeForce RTX 2060", 7, FP16, FP16),
+        ("NVIDIA GeForce GTX 1660 Ti", 7, FP16, FP32),
+        ("NVIDIA T1000", 7, FP16, FP32),
+        ("gfx1030", 10, FP16, FP16),
+        ("gfx1100", 11, BF16, BF16),
     ],
 )
-def test_each_card_gets_formats_that_fit_and_work(
-    posing_as, host, name, major, chosen, stored, computed
+def test_auto_gives_each_card_formats_that_fit_and_work(
+    posing_as, host, name, major, stored, computed
 ):
     posing_as(name, major)
-    backbone = backbone_in(host, chosen)
+    backbone = backbone_in(host)
     assert {p.dtype for p in backbone.unet.module.parameters()} == {stored}
     assert backbone.dtype == computed
+
+
+def test_bf16_keeps_its_range_on_a_card_without_it(posing_as, host):
+    """Or it would be no remedy for an overflow."""
+    posing_as("NVIDIA GeForce RTX 2060", 7)
+    backbone = backbone_in(host, "bf16")
+    assert {p.dtype for p in backbone.unet.module.parameters()} == {BF16}
+    assert backbone.dtype == {"comfyui": FP32, "diffusers": BF16}[host]
 
 
 def test_weights_stored_in_16_bits_train_and_sample_in_fp32(

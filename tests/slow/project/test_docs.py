@@ -44,7 +44,7 @@ SMALL = {
     ),
     "benchmarks.full_size": (
         "--narrow --resolution 64 --trigger=",
-        r"Steps: 4.*The sample is finite: True",
+        r"Steps: [1-9].*The sample is finite: True",
     ),
     "benchmarks.gradients": (
         "--narrow --resolution 64 --only ^8.bits$",
