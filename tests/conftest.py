@@ -65,7 +65,7 @@ def shared_pipeline():
 
 @pytest.fixture
 def unet(shared_pipeline):
-    return copy.deepcopy(shared_pipeline.unet)
+    return copy.deepcopy(shared_pipeline.unet).requires_grad_()  # a backbone may have frozen it
 
 
 @pytest.fixture(scope="session")
@@ -126,6 +126,8 @@ def new_backbone(request, new_pipeline):
 
 @pytest.fixture(scope="module")
 def browser():
+    if os.name == "nt" and "WINEPREFIX" in os.environ:
+        pytest.skip("Playwright does not run under Wine")
     with chromium() as running:
         yield running
 

@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import http.client
 import json
+import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import quote
@@ -148,8 +149,12 @@ def test_a_dataset_arrives_whole_or_not_at_all(server):
         assert status == 400 and message in answer["error"]
     assert everything(server) == before
 
-    files = [('10_初音 "x" 100%/a+b.png', PICTURE), ('10_初音 "x" 100%/a+b.txt', b"")]
+    folder = '10_初音 "x" 100%'
+    if os.name == "nt":
+        assert "cannot name" in post_files(server, (f"{folder}/a.png", PICTURE))[1]["error"]
+        folder = folder.replace('"', "'")
+    files = [(f"{folder}/a+b.png", PICTURE), (f"{folder}/a+b.txt", b"")]
     first, second = (post_files(server, *files)[1]["folder"] for _ in range(2))
-    assert first != second and second.endswith('/10_初音 "x" 100%')
+    assert first != second and second.endswith(f"/{folder}")
     for name, data in files:
         assert (server.base / "input" / second).parent.joinpath(name).read_bytes() == data

@@ -10,6 +10,7 @@ from sba_core import (
 )
 
 
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="torch 2.7 cannot trace the adapter")
 @pytest.mark.parametrize("how", ["whole", "by block"])
 def test_a_compiled_unet_neither_drops_nor_keeps_an_adapter(unet, pipeline, how):
     adapter, base, graphs = locked_adapter(pipeline, "zwx"), answer(unet), []
