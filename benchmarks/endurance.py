@@ -48,10 +48,7 @@ def endings(server: Server, checkpoint: str) -> None:
     ]:
         for _ in range(times):
             if event:
-                graph = Graph(checkpoint)
-                graph.add("Census", model=graph.model)  # keeps the model in ComfyUI's cache
-                graph.add("InBackward", event=event, step=2)
-                server.run(graph)
+                server.probe("InBackward", event=event, step=2)
             graph = Graph(checkpoint)
             dataset = graph.dataset(resolution=64)
             graph.train(dataset, "ended", steps=3, seed=next(seeds), checkpointing="on")

@@ -11,7 +11,7 @@ import urllib.error
 import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +38,7 @@ class Server:
     base: Path  # holds its models, input and output folders
     url: str
     process: subprocess.Popen[bytes]
+    _last: dict[str, Any] = field(default_factory=dict)  # the nodes that were last queued
 
     def log(self) -> str:
         return (self.base / "server.log").read_text(encoding="utf-8", errors="replace")
@@ -60,6 +61,7 @@ class Server:
             raise WorkflowError(error.read().decode()) from None
         if answer["node_errors"]:
             raise WorkflowError(json.dumps(answer["node_errors"]))
+        self._last = graph.nodes
         return str(answer["prompt_id"])
 
     def wait(self, job: str) -> dict[str, Any]:
@@ -83,16 +85,18 @@ class Server:
         """Unload Models, or with `everything` also drop the cached outputs, as the page does."""
         self.request("/free", {"unload_models": True, "free_memory": everything})
         # ComfyUI acts on that between two jobs, so it is done before any job after this one.
-        graph = Graph()
-        graph.nodes.clear()
-        graph.add("PreviewAny", source=graph.add("PrimitiveInt", value=0)[0])
-        self.run(graph)
+        self._aside("PreviewAny", source="")
 
     def probe(self, name: str, **inputs: Any) -> Any:
         """Run one of the probes' nodes, and return the JSON that it shows, if any."""
-        node = (graph := Graph()).add(name, **inputs)
-        shown = self.run(graph).get(node.id)
+        shown = self._aside(name, **inputs)
         return shown and json.loads(shown["text"][0])
+
+    def _aside(self, name: str, **inputs: Any) -> Any:
+        """Run one node inside the last workflow, whose models ComfyUI would otherwise forget."""
+        nodes = self._last | {"aside": {"class_type": name, "inputs": inputs}}
+        job = self.request("/prompt", {"prompt": nodes, "partial_execution_targets": ["aside"]})
+        return self.wait(job["prompt_id"]).get("aside")
 
     def latents(self, graph: Graph, *links: list[Any]) -> list[torch.Tensor]:
         """Run the workflow, and return what these links carry."""

@@ -9,7 +9,6 @@ import torch
 from PIL import Image
 
 from harness.environment import ROOT
-from harness.graph import Graph
 from harness.inprocess import import_from_pack
 from sba_core import UNetAdapter
 from sba_core.cli import main
@@ -190,9 +189,7 @@ def saved(server, shown):
 
 def arm(server, event, step):
     """Make the next run meet `event` in the backward pass of that step."""
-    graph = Graph()
-    graph.add("InBackward", event=event, step=step)
-    server.run(graph)
+    server.probe("InBackward", event=event, step=step)
 
 
 def locked_adapter(pipeline, trigger, seed=0):

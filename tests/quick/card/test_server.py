@@ -23,7 +23,11 @@ def fresh(card):
 
 
 def test_a_second_picture_and_a_second_ksampler_leave_nothing_on_the_card(card, fresh):
-    Walk(card, fresh).take(["sample", "sample", "second_ksampler", "unload", "sample"])
+    steps = ["sample", "sample", "second_ksampler", "unload", "sample"]
+    fresh[Job()], fresh[Job("second_ksampler")]
+    said = len(card.log())
+    Walk(card, fresh).take(steps)
+    assert card.log()[said:].count("model weight dtype") == 1  # it was the same MODEL throughout
 
 
 @pytest.mark.parametrize("stock", [True, False], ids=["Load Checkpoint", "SBA Load SDXL"])

@@ -192,18 +192,18 @@ def test_a_step_waits_for_the_card_only_to_read_its_loss(host, unet, data):
         assert card.waits == before + 1
 
 
-def test_a_run_in_cuda_graphs_is_refused_at_its_start_or_finishes(new_pipeline, tmp_path):
-    """Validation and the moving average need memory beside the graphs' pool."""
+def test_a_run_in_cuda_graphs_is_refused_at_its_start_or_finishes(tmp_path):
+    """Validation needs memory beside the graphs' pool."""
+    if not simulated_card.installed:
+        pytest.skip("these limits leave no room for cuDNN's and cuBLAS's workspaces")
     (folder := tmp_path / "pictures").mkdir()
     for seed in range(4):
-        texture((192, 192), seed).save(folder / f"{seed}.png")
-    settings = {"steps": 1, "batch_size": 4, "cuda_graphs": True, "ema": 0.9, "precision": "16"}
-    endings = []
-    for limit in (0.045, 0.06, 0.075):
-        backbone = DiffusersBackbone(new_pipeline(), CUDA)
-        try:
-            fit(backbone, read(folder), tmp_path / str(limit), memory_limit=limit, **settings)
-            endings.append("finished")
-        except SBAError as error:
-            endings.append("refused" if "does not fit" in str(error) else str(error))
-    assert set(endings) == {"refused", "finished"}
+        texture((384, 384), seed).save(folder / f"{seed}.png")
+
+    def run(limit):
+        settings = {"steps": 1, "batch_size": 4, "cuda_graphs": True, "memory_limit": limit}
+        return fit(backbone_in("diffusers"), read(folder), tmp_path / str(limit), **settings)
+
+    assert "With CUDA graphs" in " ".join(run(0.1).notes)
+    with pytest.raises(SBAError, match=r"does not fit.*turn cuda_graphs off"):
+        run(0.04)
