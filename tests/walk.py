@@ -23,6 +23,7 @@ PROMPT = "zwx, a red circle"
 ADAPTERS = ("open", "locked")
 # Too little for ComfyUI to keep any weight on the card, and enough to train the miniature.
 LEFT_BY_OTHERS = 10**9
+_LEFT_BY_COMFYUI = 1024  # dynamic VRAM never unloads CLIP's two logit scales
 ROUNDING = 0.1  # of a result, where it cannot be exact
 
 
@@ -211,7 +212,11 @@ class Walk:
 
     def unload(self, _, everything=False):
         self._server.free(everything)
-        assert self._server.probe("CardCensus") == self._start
+        census = self._server.probe("CardCensus")
+        assert census["settings"] == self._start["settings"]
+        assert census["adapters"] == 0
+        if everything or "--highvram" not in self._server.process.args:  # which keeps the UNet
+            assert census["bytes"] - self._start["bytes"] <= _LEFT_BY_COMFYUI
         self._was_crowded = self._crowded
 
     def free_memory(self, job):

@@ -11,7 +11,7 @@ import torch
 
 
 class CardCensus:
-    """The bytes that torch has on the card, and the settings that hold for the whole process."""
+    """The bytes and the adapters on the card, and the settings that hold for the whole process."""
 
     RETURN_TYPES, FUNCTION, OUTPUT_NODE = (), "run", True
 
@@ -33,7 +33,12 @@ class CardCensus:
             "cuDNN attention": cuda.cudnn_sdp_enabled(),
             "in training": comfy.model_management.in_training,
         }
-        found = {"bytes": torch.cuda.memory_allocated(), "settings": settings}
+        adapters = [o for o in gc.get_objects() if type(o).__name__ in ("SBA", "UNetAdapter")]
+        found = {
+            "bytes": torch.cuda.memory_allocated(),
+            "adapters": sum(any(p.is_cuda for p in each.parameters()) for each in adapters),
+            "settings": settings,
+        }
         return {"ui": {"text": [json.dumps(found)]}}
 
 

@@ -67,7 +67,7 @@ class AdapterWrapper:
         self._paths, self._on_silent, self._silent = paths, on_silent, False
         self._names = list(self.adapter.state_dict())
         self._patcher = comfy.model_patcher.CoreModelPatcher(
-            SBA(self.adapter), model.load_device, model.offload_device
+            SBA(self.adapter), model.load_device, torch.device("cpu")
         )
 
     def models(self) -> list[Any]:
