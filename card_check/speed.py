@@ -23,7 +23,8 @@ def time_step(unet: Mapping[str, Any], resolution: int) -> str:
     device = import_comfyui().model_management.get_torch_device()
     dtypes, case = dtypes_for(ModelSettings(), device), Case(resolution, 1)
     models = Models(unet, device, dtypes.weights)
-    model = models.comfy()
+    model, weights = models.comfy(), sum(weight.numel() for weight in models.weights.values())
+    models.weights.clear()  # or RAM would hold them twice, once they come back from the card
     if dtypes.compute != dtypes.weights:
         model.set_model_compute_dtype(dtypes.compute)
     backbone, data = ours.backbone_of(model), ours.data_of(models, case, dtypes.compute)
@@ -35,7 +36,6 @@ def time_step(unet: Mapping[str, Any], resolution: int) -> str:
             started = time.perf_counter()
             trainer.step()  # which waits for the card, to read its loss
             seconds.append(time.perf_counter() - started)
-    weights = sum(weight.numel() for weight in models.weights.values())
     return (
         f"{statistics.median(seconds):.3g} s, the median of {len(seconds)}, at {case}, with "
         f"{weights / 1e9:.2f} billion random weights. {plan.describe(settings)} "

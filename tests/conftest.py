@@ -93,9 +93,12 @@ def extra_root(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def server(tmp_path_factory, extra_root):
+    """On the CPU even beside a card, as the tests' tolerances are those of fp32."""
     base = tmp_path_factory.mktemp("comfyui")
     (paths := base / "paths.yaml").write_text(f"pictures:\n  datasets: '{extra_root}'\n", "utf-8")
-    with running_server(base, "--extra-model-paths-config", str(paths), probes=True) as running:
+    with running_server(
+        base, "--cpu", "--extra-model-paths-config", str(paths), probes=True
+    ) as running:
         yield running
 
 

@@ -59,7 +59,7 @@ def test_train_here_drop_the_bundle_there_and_get_the_same_pixels(new_tab, write
     assert not any(text.encode() in bundle.read_bytes() for text in private)
 
     (base := tmp_path / "there").mkdir()
-    with running_server(base) as empty:
+    with running_server(base, "--cpu") as empty:
         there = new_tab(empty, vue=True)
         there.drop(bundle)
         there.wait("app.graph.nodes.filter((node) => node.isSubgraphNode()).length === 2")

@@ -19,7 +19,7 @@ def test_torch_compile(server, shared_pipeline, first):
 
 def test_fp8(shared_pipeline, tmp_path):
     """Against a LoRA that is not merged, as fp8 would round a merged one."""
-    with running_server(tmp_path, "--fp8_e4m3fn-unet") as server:
+    with running_server(tmp_path, "--cpu", "--fp8_e4m3fn-unet") as server:
         install_twins(server, shared_pipeline.unet, "twin")
         check(server, around(bare, True), lora=lambda *a: lora(*a, "LoraLoaderBypassModelOnly"))
         assert "torch.float8_e4m3fn" in server.log()
