@@ -25,7 +25,7 @@ from .graph import Graph
 from .simulated_card import Model
 
 _START_SECONDS = 180
-_DEAD_WORKER = "(prompt_worker):\nTraceback"  # the server still answers, but runs nothing
+_DEAD_WORKER = "(prompt_worker):"  # the server still answers, but runs nothing
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 

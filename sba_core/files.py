@@ -15,8 +15,8 @@ from uuid import uuid4
 T = TypeVar("T")
 
 PARTIAL = ".sba-partial"
-_BRIEFLY = (0.01, 0.05, 0.2, 0.7)  # seconds between tries
-_AT_LENGTH = (*_BRIEFLY, *[1.0] * 15)  # a scan of a few hundred megabytes takes seconds
+BRIEFLY = (0.01, 0.05, 0.2, 0.7)  # seconds between tries
+_AT_LENGTH = (*BRIEFLY, *[1.0] * 15)  # a scan of a few hundred megabytes takes seconds
 
 
 def partial_name() -> str:
@@ -40,7 +40,7 @@ def move(source: Path, target: Path, waits: tuple[float, ...] = _AT_LENGTH) -> P
 def discard(path: Path) -> bool:
     """Delete a file that is no longer needed. False if it is held, and so is still there."""
     try:
-        once_released(lambda: path.unlink(missing_ok=True), _BRIEFLY)
+        once_released(lambda: path.unlink(missing_ok=True), BRIEFLY)
     except PermissionError:
         return False
     return True
@@ -60,6 +60,6 @@ def write_whole(
             if durable:
                 file.flush()
                 os.fsync(file.fileno())
-        move(partial, path, _AT_LENGTH if durable else _BRIEFLY)
+        move(partial, path, _AT_LENGTH if durable else BRIEFLY)
     finally:
         discard(partial)

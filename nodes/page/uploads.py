@@ -12,7 +12,7 @@ from ...sba_core.data import captions, images, tables
 from ...sba_core.data.layout import suffix_of
 from ...sba_core.data.listing import MAX_DEPTH, MAX_FILES
 from ...sba_core.errors import SBAError
-from ...sba_core.files import move
+from ...sba_core.files import BRIEFLY, move
 from ...sba_core.names import unchanged
 from ...sba_core.sharing.identity import CHUNK
 from ...sba_core.sharing.staging import MAX_BYTES, check_room, check_size, scratch
@@ -77,7 +77,9 @@ async def receive_dataset(request: web.Request, home: Path) -> str:
         if not pictures:
             raise SBAError("There is no picture here. Drop pictures together with their captions.")
         taken = [int(m[1]) for p in home.iterdir() if (m := re.fullmatch(r"sba_(\d+)", p.name))]
-        return f"{move(staging, home / f'sba_{max(taken, default=0) + 1:05}').name}/{tops.pop()}"
+        target = home / f"sba_{max(taken, default=0) + 1:05}"
+        move(staging, target, BRIEFLY)  # the whole server waits meanwhile
+        return f"{target.name}/{tops.pop()}"
 
 
 def _check_member(name: Path, files: int, tops: int) -> None:
