@@ -62,13 +62,14 @@ def lint() -> None:
 def test(arguments: list[str]) -> None:
     """Files are shared out among processes, each of which starts its servers once."""
     rest = [argument for argument in arguments if argument not in ("--all", "--windows")]
-    pytest = ["-m", "pytest", "--numprocesses=auto", "--dist=loadfile", "--no-loadscope-reorder"]
-    if "--windows" in arguments:
+    pytest = ["-m", "pytest"]
+    if "--windows" in arguments:  # in one process: pytest-xdist's did not start under Wine 8
         wine.set_up()
         sys.exit(wine.run_python(*pytest, "-o", f"testpaths={' '.join(UNDER_WINE)}", *rest))
     environment.set_up_browser()
     tiers = "tests/slow tests/quick" if "--all" in arguments else "tests/quick"
-    run(*pytest, "-o", f"testpaths={tiers}", *rest)
+    shared_out = ["--numprocesses=auto", "--dist=loadfile", "--no-loadscope-reorder"]
+    run(*pytest, *shared_out, "-o", f"testpaths={tiers}", *rest)
 
 
 def main() -> None:
