@@ -21,11 +21,12 @@ from .turn import Turn, plain_loop
 _SHAPE = AdapterSettings()
 
 
-def _adamw(unet: nn.Module) -> torch.optim.Optimizer:
-    return torch.optim.AdamW([p for p in unet.parameters() if p.requires_grad], 1e-4, fused=True)
+def _adamw(unet: nn.Module, capturable: bool = False) -> torch.optim.Optimizer:
+    trained = [p for p in unet.parameters() if p.requires_grad]
+    return torch.optim.AdamW(trained, 1e-4, fused=True, capturable=capturable)
 
 
-def peft(turn: Turn, checkpointing: bool, compiled: bool = False) -> None:
+def peft(turn: Turn, checkpointing: bool, compiled: bool = False, graphed: bool = False) -> None:
     """A LoRA on the SBA's layers, in the UNet's own format, so that nothing is cast."""
     from peft import LoraConfig
 
@@ -39,7 +40,7 @@ def peft(turn: Turn, checkpointing: bool, compiled: bool = False) -> None:
             raise SBAError("torch.compile does not work here")
         torch.compiler.reset()  # or earlier turns' shapes would use up its allowance
         unet.compile_repeated_blocks(dynamic=False)
-    plain_loop(turn, unet, _adamw(unet), warm_up=compiled)
+    plain_loop(turn, unet, _adamw(unet, graphed), warm_up=compiled, graphed=graphed)
 
 
 class _ArticleLayer(nn.Module):

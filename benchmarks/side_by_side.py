@@ -48,7 +48,7 @@ def _trainers(case: Case, device: torch.device) -> dict[str, Callable[[Turn], No
             trainers[f"SBA Train, {bits} bits{label}"] = partial(
                 ours.node, precision=bits, **options
             )
-    return trainers | {
+    trainers |= {
         "PEFT LoRA, checkpointing": partial(peers.peft, checkpointing=True),
         "PEFT LoRA, compiled": partial(peers.peft, checkpointing=False, compiled=True),
         "PEFT LoRA, checkpointing, compiled": partial(
@@ -62,6 +62,11 @@ def _trainers(case: Case, device: torch.device) -> dict[str, Callable[[Turn], No
         "The article's SBA": peers.article,
         "Frozen model alone": peers.floor,
     }
+    if device.type == "cuda":  # no peer offers this, so it shows how much of our lead it makes
+        graphed = partial(peers.peft, checkpointing=False, graphed=True)
+        trainers["PEFT LoRA, given CUDA graphs"] = graphed
+        trainers["PEFT LoRA, compiled, given CUDA graphs"] = partial(graphed, compiled=True)
+    return trainers
 
 
 def _case(text: str) -> Case:

@@ -77,9 +77,17 @@ class Turn:
 
 
 def plain_loop(
-    turn: Turn, unet: Any, optimizer: torch.optim.Optimizer, warm_up: bool = False
+    turn: Turn,
+    unet: Any,
+    optimizer: torch.optim.Optimizer,
+    *,
+    warm_up: bool = False,
+    graphed: bool = False,
 ) -> None:
-    """A diffusers training script at its leanest: data on the device, and nothing read back."""
+    """A diffusers training script at its leanest: data on the device, and nothing read back.
+
+    `graphed` records the whole step as a CUDA graph, which needs a capturable optimizer.
+    """
     models = turn.models
     latents, context, pooled, sizes = (t.to(models.device) for t in models.inputs(turn.case))
     added = {"text_embeds": pooled, "time_ids": sizes}
@@ -93,9 +101,20 @@ def plain_loop(
         optimizer.step()
         optimizer.zero_grad()
 
+    run = _recorded(step).replay if graphed else step
     if warm_up:
-        step()
+        run()
     turn.tick()
     for _ in range(turn.steps):
-        step()
+        run()
         turn.tick()
+
+
+def _recorded(step: Callable[[], None]) -> torch.cuda.CUDAGraph:
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step()
+    with torch.cuda.graph(graph, stream=stream):
+        step()
+    return graph

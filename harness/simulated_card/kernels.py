@@ -37,7 +37,7 @@ def _alias(card: Card, tensor: Tensor) -> Tensor:
     if not tensor.numel():
         return torch.empty(shape, dtype=dtype, device=_CPU)
     span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-    address = tensor.const_data_ptr()  # type: ignore[attr-defined]
+    address = tensor.data_ptr()
     storage = torch._C._construct_storage_from_data_pointer(address, _CPU, span * dtype.itemsize)
     return torch.empty(0, dtype=dtype, device=_CPU).set_(storage, 0, shape, strides)
 
