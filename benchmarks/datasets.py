@@ -24,12 +24,12 @@ from harness.checkpoints import add_shape_option, write_checkpoint
 from harness.graph import MINIATURE, Graph
 from harness.inprocess import import_comfyui, import_from_pack
 from harness.server import Server, WorkflowError, running_server
+from sba_core.data.cache import DiskCache
 from sba_core.data.folder import read_dataset
-from sba_core.data.store import Store
+from sba_core.model.backbone import Text
 from sba_core.settings import DatasetSettings, ModelSettings
-from sba_core.training.backbone import Text
-from sba_core.training.encoding import encoded
-from sba_core.training.fitting import FITTING
+from sba_core.training.encode import encoded
+from sba_core.training.train import FITTING
 
 _CHECKPOINT = "random.safetensors"
 _RUNS = count()
@@ -98,7 +98,9 @@ def cold(server: Server, model: str, photos: int, resolution: int) -> None:
     write_photos(folder, photos, (4032, 3024))
     with tempfile.TemporaryDirectory() as cache:
         settings = DatasetSettings(resolution=resolution)
-        bucket = read_dataset(folder, settings, store=Store(Path(cache))).examples[0].framing.bucket
+        bucket = (
+            read_dataset(folder, settings, cache=DiskCache(Path(cache))).examples[0].framing.bucket
+        )
     what = f"{photos} photos of 12 MP at {resolution} px, {model}"
     until_ready(server, "", ours(model, "demo/dataset", 64))  # loads the model
     for state in ("cold", "warm"):
@@ -118,8 +120,8 @@ def fill(base: Path, folder: Path) -> None:
     filler = build(*parts)
     filler.encode_image = lambda pixels: torch.randn(4, pixels.shape[0] // 8, pixels.shape[1] // 8)
     filler.encode_text = lambda _: Text(torch.randn(77, 2048), torch.randn(1280))
-    store = Store(base / "user" / "__sba_cache")
-    with encoded(filler, read_dataset(folder, DatasetSettings(), store=store)):
+    store = DiskCache(base / "user" / "__sba_cache")
+    with encoded(filler, read_dataset(folder, DatasetSettings(), cache=store)):
         pass
     if os.name != "nt":
         os.sync()  # or writing it all out would be timed too

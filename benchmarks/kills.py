@@ -53,7 +53,7 @@ def killed_runs(base: Path, runs: int, seed: int = 0) -> list[Result]:
     """Each is killed up to three times: at any moment, or as soon as it next writes a state."""
     context, rng = multiprocessing.get_context("forkserver"), Random(seed)
     pipeline = "diffusers.pipelines.stable_diffusion_xl.pipeline_stable_diffusion_xl"
-    context.set_forkserver_preload([pipeline, "sba_core.training.run"])  # imported only once
+    context.set_forkserver_preload([pipeline, "sba_core.training.train"])  # imported only once
 
     def start(folder: Path) -> multiprocessing.process.BaseProcess:
         (process := context.Process(target=_train, args=(folder,))).start()

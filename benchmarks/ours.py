@@ -9,11 +9,11 @@ from harness.environment import ROOT
 from harness.graph import MINIATURE
 from harness.inprocess import import_from_pack
 from sba_core import UNetAdapter, configure_sba_optimizer, inject_sba_into_diffusers_unet
+from sba_core.model.backbone import Backbone, Text
+from sba_core.model.loss import Sample
 from sba_core.settings import AdapterSettings, ModelSettings, TrainSettings
-from sba_core.training.backbone import Backbone, Text
-from sba_core.training.fitting import fitted
-from sba_core.training.loop import Trainer
-from sba_core.training.samples import Encoded, Sample
+from sba_core.training.samples import Encoded
+from sba_core.training.trainer import Trainer
 
 from .models import Case, Models
 from .turn import Turn, plain_loop
@@ -42,12 +42,12 @@ def node(turn: Turn, **options: Any) -> None:
     backbone = backbone_of(turn.models.comfy())
     data = data_of(turn.models, turn.case, backbone.dtype)
     adapter = UNetAdapter.create(backbone.unet, AdapterSettings(), seed=0)
-    with fitted(backbone, adapter, data, settings) as (plan, backward):
+    with Trainer(backbone, adapter, data, settings) as trainer:
+        plan = trainer.prepare_unet()
         turn.result.predicted_bytes, turn.result.note = plan.peak, plan.describe(settings)
-        trainer = Trainer(backbone, adapter, data, settings, backward)
         turn.tick()
         for _ in range(turn.steps):
-            trainer.step()
+            trainer.train_step()
             turn.tick()
 
 

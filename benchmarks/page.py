@@ -21,7 +21,7 @@ from harness.graph import Graph
 from harness.page import Tab, chromium
 from harness.server import Server, WorkflowError, running_server
 from sba_core.sharing.identity import tail_of
-from sba_core.training.state import read_run_header, read_state, state_bytes
+from sba_core.training.state_file import read_run_header, read_state, state_bytes
 
 _STATE = "document.querySelector('.sba-state').textContent"
 _FRAMES = """async () => {

@@ -13,7 +13,7 @@ from sba_core import SBAError
 from sba_core.adapter.layer import initial_tensors
 from sba_core.adapter.unet import select_layers
 from sba_core.diffusers.unet import view_of
-from sba_core.frozen.regions import can_compile
+from sba_core.memory.layers.regions import can_compile
 from sba_core.settings import AdapterSettings
 
 from .turn import Turn, plain_loop

@@ -20,7 +20,7 @@ import torch
 from harness.checkpoints import SDXL_UNET
 from harness.environment import ROOT
 from harness.inprocess import import_comfyui
-from sba_core.training.memory_cap import at_most
+from sba_core.memory.cap import memory_cap
 
 from . import applying, ours, peers, report
 from .meters import keep_freed_memory
@@ -153,7 +153,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         )
     sampled = {}
     record["loading_seconds"] = applying.loading_seconds(models)
-    with at_most(free, device):
+    with memory_cap(free, device):
         for case in args.cases:
             results = _train(models, case, args)
             print(f"\n{case}\n\n{report.training_table(results, REFERENCE)}", flush=True)

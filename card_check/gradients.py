@@ -12,11 +12,11 @@ from harness.gradients import least_cosine, plain_gradients, planned_gradients
 from harness.graph import MINIATURE
 from harness.inprocess import import_from_pack
 from sba_core import UNetAdapter
+from sba_core.data.cache import DiskCache
 from sba_core.data.folder import read_dataset
-from sba_core.data.store import Store
+from sba_core.model.backbone import Backbone
 from sba_core.settings import AdapterSettings, DatasetSettings, ModelSettings
-from sba_core.training.backbone import Backbone
-from sba_core.training.encoding import encoded
+from sba_core.training.encode import encoded
 
 from .report import Row, SkippedError, attempt, require
 
@@ -51,7 +51,7 @@ def _miniature(dtype: str, on_cpu: bool = False) -> Backbone:
 
 def compare(paths: dict[str, tuple[str, dict[str, Any]]], scratch: Path) -> Iterator[Row]:
     exact = _miniature("fp32", on_cpu=True)
-    dataset = read_dataset(ROOT / "demo/dataset", DatasetSettings(), store=Store(scratch))
+    dataset = read_dataset(ROOT / "demo/dataset", DatasetSettings(), cache=DiskCache(scratch))
     with encoded(exact, dataset) as data:
         samples = [item.read() for item in data.items[:4]]
     adapter = UNetAdapter.create(exact.unet, AdapterSettings(), seed=0)

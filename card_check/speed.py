@@ -13,8 +13,7 @@ from harness.inprocess import import_comfyui
 from sba_core import UNetAdapter
 from sba_core.diffusers.dtypes import dtypes_for
 from sba_core.settings import AdapterSettings, ModelSettings, TrainSettings
-from sba_core.training.fitting import fitted
-from sba_core.training.loop import Trainer
+from sba_core.training.trainer import Trainer
 
 _STEPS, _SECONDS = 10, 30  # whichever comes first
 
@@ -30,11 +29,11 @@ def time_step(unet: Mapping[str, Any], resolution: int) -> str:
     backbone, data = ours.backbone_of(model), ours.data_of(models, case, dtypes.compute)
     adapter = UNetAdapter.create(backbone.unet, AdapterSettings(), seed=0)
     settings, seconds = TrainSettings(steps=_STEPS), list[float]()
-    with fitted(backbone, adapter, data, settings) as (plan, backward):  # its trial warms up
-        trainer = Trainer(backbone, adapter, data, settings, backward)
+    with Trainer(backbone, adapter, data, settings) as trainer:
+        plan = trainer.prepare_unet()  # whose trial step warms up
         while len(seconds) < _STEPS and sum(seconds) < _SECONDS:
             started = time.perf_counter()
-            trainer.step()  # which waits for the card, to read its loss
+            trainer.train_step()  # which waits for the card, to read its loss
             seconds.append(time.perf_counter() - started)
     return (
         f"{statistics.median(seconds):.3g} s, the median of {len(seconds)}, at {case}, with "

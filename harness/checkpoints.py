@@ -12,7 +12,7 @@ from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from sba_core.diffusers.layout import SDXL, read_config
+from sba_core.diffusers.folder import SDXL, read_config
 from sba_core.settings import ModelSettings
 
 from .environment import ROOT

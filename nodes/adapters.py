@@ -6,11 +6,12 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..sba_core.adapter.file import load_adapter, save_adapter
+from ..sba_core.adapter.file import adapter_bytes, load_adapter
 from ..sba_core.adapter.stacked import UNetAdapter
+from ..sba_core.data.cache import key_of
 from ..sba_core.data.listing import stamp_of
-from ..sba_core.data.store import key_of
 from ..sba_core.errors import SBAError
+from ..sba_core.files import write_new
 from ..sba_core.settings import AdapterSettings, SteerSettings, TrainSettings
 from ..sba_core.sharing.identity import recorded
 from . import inputs
@@ -22,7 +23,7 @@ from .page.notices import say_silent
 
 
 def _adapter_path(name: str, hashes: str) -> Path:
-    return folders.library().find(name, recorded(hashes, name))
+    return folders.installed_adapters().find(name, recorded(hashes, name))
 
 
 class SBALoader(io.ComfyNode):
@@ -55,7 +56,7 @@ class SBALoader(io.ComfyNode):
 
     @classmethod
     async def validate_inputs(cls, adapter_name: str | None, hashes: str | None = "") -> bool | str:
-        """Replaces the list's own check, which knows only this system's names for the files."""
+        """Check the name in place of the list's check, which knows only this system's names."""
         try:
             if adapter_name is not None and hashes is not None:  # None: it is linked
                 await asyncio.to_thread(_adapter_path, str(adapter_name), hashes)
@@ -65,10 +66,10 @@ class SBALoader(io.ComfyNode):
 
     @classmethod
     def fingerprint_inputs(cls, adapter_name: str | None, hashes: str | None = "", **_: Any) -> Any:
-        library = folders.library()
+        installed_adapters = folders.installed_adapters()
         if adapter_name is None or hashes is None:
-            return key_of([(str(path), stamp_of(path)) for path in library.files()])
-        return library.sha256(_adapter_path(adapter_name, hashes))
+            return key_of([(str(path), stamp_of(path)) for path in installed_adapters.files()])
+        return installed_adapters.sha256(_adapter_path(adapter_name, hashes))
 
     @classmethod
     def execute(cls, model: Any, adapter_name: str, strength: float, hashes: str = "") -> Any:
@@ -117,10 +118,10 @@ class SBAApply(io.ComfyNode):
     @classmethod
     def execute(cls, model: Any, adapter: UNetAdapter, strength: float, **values: Any) -> Any:
         steering = SteerSettings(**values)
-        return io.NodeOutput(with_adapter(model, adapter, strength, steering, say_silent))
+        return io.NodeOutput(with_adapter(model, adapter, strength, steering, on_silent=say_silent))
 
 
-class SBASave(io.ComfyNode):
+class SBASave(inputs.SavingNode):
     @classmethod
     def define_schema(cls) -> Any:
         return io.Schema(
@@ -138,6 +139,7 @@ class SBASave(io.ComfyNode):
 
     @classmethod
     def execute(cls, adapter: UNetAdapter, name: str) -> Any:
-        path = folders.new_path(name)
-        save_adapter(adapter, path, workflow_metadata(cls.hidden))
-        return io.NodeOutput(ui=inputs.saved_report(path, f"Saved {path.name}"))
+        path = write_new(
+            folders.new_path(name), adapter_bytes(adapter, workflow_metadata(cls.hidden))
+        )
+        return io.NodeOutput(ui=cls.saved(name, path, f"Saved {path.name}"))

@@ -19,7 +19,7 @@ _NONE = "(none)"
 
 
 def _found(*names: str | None) -> list[Path]:
-    """A name is None until the node runs, if it comes through a link."""
+    """Return the named folders. A linked name is None until the node runs, and is left out."""
     return [datasets.find(name) for name in names if name is not None and name != _NONE]
 
 
@@ -50,7 +50,7 @@ class SBADataset(io.ComfyNode):
 
     @classmethod
     def validate_inputs(cls, folder: str | None, regularisation: str | None = _NONE) -> bool | str:
-        """Replaces the list's own check, which does not say how to allow a folder."""
+        """Check the folders, as the list's own check does not say how to allow one."""
         try:
             _found(folder, regularisation)
         except SBAError as error:
@@ -69,9 +69,8 @@ class SBADataset(io.ComfyNode):
     def execute(cls, folder: str, regularisation: str = _NONE, **values: Any) -> Any:
         path, other = datasets.find(folder), next(iter(_found(regularisation)), None)
         with NodeProgress() as progress:
-            dataset = read_dataset(
-                path, DatasetSettings(**values), progress, other, datasets.roots(), folders.store()
-            )
+            settings, roots, cache = DatasetSettings(**values), datasets.roots(), folders.cache()
+            dataset = read_dataset(path, settings, progress, other, roots=roots, cache=cache)
             sheet = inputs.image(contact_sheet(dataset, progress))
         text = describe(dataset)
         return io.NodeOutput(dataset, sheet, text, ui=inputs.shown(text, sheet))

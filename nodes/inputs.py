@@ -10,7 +10,8 @@ from PIL import Image
 
 from ..sba_core.errors import SBAError
 from ..sba_core.settings import Setting, Settings
-from .host.folders import listed_name
+from .host import results
+from .host.folders import checked_name, listed_name
 
 CATEGORY = "SBA"
 Adapter = io.Custom("SBA_ADAPTER")
@@ -78,6 +79,30 @@ def shown(text: str, *images: torch.Tensor) -> dict[str, Any]:
     return {**ui.PreviewText(text).as_dict(), **({"images": files} if files else {})}
 
 
-def saved_report(path: Path, text: str, *images: torch.Tensor, kind: str = "sba") -> dict[str, Any]:
-    """What the page shows for a new file. `sba_saved` makes it refresh the loaders' lists."""
-    return {**shown(text, *images), "sba_saved": [{"name": listed_name(path, kind)}]}
+class SavingNode(io.ComfyNode):
+    """A node that writes a file under its `name` input, and runs again if that is deleted."""
+
+    @staticmethod
+    def _one(name: Any) -> Any:
+        return name[0] if isinstance(name, list) else name
+
+    @classmethod
+    def validate_inputs(cls, name: Any = None) -> bool | str:
+        try:
+            if isinstance(name := cls._one(name), str):  # None while it is linked
+                checked_name(name)
+        except SBAError as error:
+            return str(error)
+        return True
+
+    @classmethod
+    def fingerprint_inputs(cls, name: Any = None, **_: Any) -> int:
+        return results.fingerprint(cls.define_schema().node_id, cls._one(name))
+
+    @classmethod
+    def saved(
+        cls, name: str, path: Path, text: str, *images: torch.Tensor, kind: str = "sba"
+    ) -> dict[str, Any]:
+        """Return what the page shows for the file. `sba_saved` makes it refresh the loaders."""
+        results.remember(cls.define_schema().node_id, name, path)
+        return {**shown(text, *images), "sba_saved": [{"name": listed_name(path, kind)}]}

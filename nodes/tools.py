@@ -4,9 +4,9 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..sba_core import inspection
+from ..sba_core.adapter import inspection
+from ..sba_core.adapter.lora_export import export_lora
 from ..sba_core.adapter.stacked import UNetAdapter
-from ..sba_core.lora.export import export_lora
 from ..sba_core.settings import ExportSettings, InspectSettings
 from . import inputs
 from .host import folders
@@ -44,7 +44,7 @@ class SBAInspect(io.ComfyNode):
         return io.NodeOutput(image, text, ui=inputs.shown(text, image))
 
 
-class SBAExportLoRA(io.ComfyNode):
+class SBAExportLoRA(inputs.SavingNode):
     @classmethod
     def define_schema(cls) -> Any:
         return io.Schema(
@@ -53,7 +53,10 @@ class SBAExportLoRA(io.ComfyNode):
             category=inputs.CATEGORY,
             description="Writes the nearest ordinary LoRA to output/loras, with its error.",
             inputs=[
-                *(inputs.model(), inputs.clip(), inputs.adapter(), inputs.file_name("loras")),
+                inputs.model(),
+                inputs.clip(),
+                inputs.adapter(),
+                inputs.file_name("loras"),
                 *inputs.widgets(ExportSettings),
             ],
             is_output_node=True,
@@ -64,5 +67,5 @@ class SBAExportLoRA(io.ComfyNode):
         path, settings = folders.new_path(name, "loras"), ExportSettings(**values)
         backbone = ComfyBackbone(without_adapter(model, adapter), clip)
         with NodeProgress() as progress:
-            text = export_lora(backbone, adapter, path, settings, progress)
-        return io.NodeOutput(ui=inputs.saved_report(path, text, kind="loras"))
+            path, text = export_lora(backbone, adapter, path, settings, listener=progress)
+        return io.NodeOutput(ui=cls.saved(name, path, text, kind="loras"))

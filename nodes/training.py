@@ -4,16 +4,16 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..sba_core.adapter.stacked import UNetAdapter
 from ..sba_core.errors import SBAError
-from ..sba_core.settings import AdapterSettings, ModelSettings, TrainSettings, WatchSettings
-from ..sba_core.training.run import Run
+from ..sba_core.settings import TRAINING_SETTINGS, ModelSettings, TrainSettings, WatchSettings
+from ..sba_core.training.train import train
 from . import inputs
 from .host import folders
 from .host.backbone import ComfyBackbone
 from .host.latents import samples_of
 from .host.loading import load_sdxl
 from .host.sampling import with_adapter, without_adapter
+from .host.signals import cancelling_before_exit
 from .host.workflow import workflow_metadata
 from .page.live import LiveRun
 from .page.notices import say_silent
@@ -40,7 +40,7 @@ class SBALoadSDXL(io.ComfyNode):
         return io.NodeOutput(*load_sdxl(folders.model_path(model_name), ModelSettings(**settings)))
 
 
-class SBATrain(io.ComfyNode):
+class SBATrain(inputs.SavingNode):
     @classmethod
     def define_schema(cls) -> Any:
         start = "From SBA Inject, or a finished adapter to train further. Default: a new one."
@@ -80,21 +80,26 @@ class SBATrain(io.ComfyNode):
     def execute(cls, latents: Any = (), conditioning: Any = (), **lists: list[Any]) -> Any:
         given = inputs.single(lists)
         model, adapter, dataset = given["model"], given.get("adapter"), given.get("dataset")
-        if {bool(latents), bool(conditioning)} != {dataset is None}:
+        if (dataset and (latents or conditioning)) or not (dataset or (latents and conditioning)):
             raise SBAError("Connect either a dataset, or both latents and conditioning.")
         if adapter:  # with both of SBA Loader's outputs connected, it would count twice
             model = without_adapter(model, adapter)
-        settings, watch = TrainSettings.picked_from(given), WatchSettings.picked_from(given)
-        backbone = ComfyBackbone(model, given["clip"], given["vae"])
-        dataset = dataset or samples_of(model, latents, conditioning)
-        start = adapter or UNetAdapter.create(backbone.unet, AdapterSettings(), settings.seed)
-        path, workflow = folders.new_path(given["name"]), workflow_metadata(cls.hidden)
-        name, validation = path.stem.rpartition("_")[0], given.get("validation")
-        run = Run(backbone, start, dataset, settings, path, validation, watch, name, workflow)
-        with (live := LiveRun(cls.hidden)):
-            outcome = run.train(live)
-        images = inputs.image(outcome.previews), inputs.image(outcome.curve)
-        text = "\n".join([outcome.summary, *outcome.notes])
-        shown = inputs.saved_report(outcome.path, text, *images) | {"sba_run": [live.finish(text)]}
-        trained = with_adapter(model, outcome.adapter, on_silent=say_silent)
-        return io.NodeOutput(trained, outcome.adapter, *images, ui=shown)
+        output = folders.new_path(given["name"])
+        with cancelling_before_exit(), (live := LiveRun(cls.hidden)):
+            result = train(
+                ComfyBackbone(model, given["clip"], given["vae"]),
+                dataset or samples_of(model, latents, conditioning),
+                output,
+                adapter=adapter,
+                validation=given.get("validation"),
+                listener=live,
+                name=output.stem.rpartition("_")[0],
+                workflow=workflow_metadata(cls.hidden),
+                **{name: value for name, value in given.items() if name in TRAINING_SETTINGS},
+            )
+        images = inputs.image(result.previews), inputs.image(result.curve)
+        text = "\n".join([result.summary, *result.notes])
+        shown = cls.saved(given["name"], result.path, text, *images)
+        shown["sba_run"] = [live.finish(text, result.losses, result.validation)]
+        trained = with_adapter(model, result.adapter, on_silent=say_silent)
+        return io.NodeOutput(trained, result.adapter, *images, ui=shown)

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from .diffusers.api import remove_sba_from_diffusers_unet as remove_sba_from_diffusers_unet
     from .errors import SBAError as SBAError
     from .optim.adalite import Adalite as Adalite
+    from .training.outputs import TrainResult as TrainResult
+    from .training.train import train as train
 
 # Imported on first use, so that `sba --help` does not wait for torch.
 _HOMES = {
@@ -22,6 +24,7 @@ _HOMES = {
     "LinearWithSBA": ".adapter.layer",
     "SBAError": ".errors",
     "SpectralBasisAdapter": ".adapter.layer",
+    "TrainResult": ".training.outputs",
     "UNetAdapter": ".adapter.stacked",
     "apply_adapter": ".diffusers.api",
     "configure_sba_optimizer": ".diffusers.api",
@@ -29,6 +32,7 @@ _HOMES = {
     "load_adapter": ".adapter.file",
     "remove_sba_from_diffusers_unet": ".diffusers.api",
     "save_adapter": ".adapter.file",
+    "train": ".training.train",
 }
 __all__ = list(_HOMES)
 

@@ -6,6 +6,6 @@ class SBAError(ValueError):
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """On a Mac, torch raises a plain RuntimeError."""
+    """Whether the device ran out of memory. On a Mac, torch raises a plain RuntimeError."""
     said = isinstance(error, RuntimeError) and "out of memory" in str(error)
     return said or type(error).__name__ == "OutOfMemoryError"

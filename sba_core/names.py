@@ -12,7 +12,7 @@ _LONGEST = 200  # bytes, which leaves room for a number
 
 
 def inside(name: str) -> Path | None:
-    """With either kind of slash, unless it could lead out of a folder.
+    """Return the name as a path, with either kind of slash, or None if it could leave a folder.
 
     Ask before touching the disk: on Windows, looking at a network path signs in to it.
     """
@@ -21,13 +21,13 @@ def inside(name: str) -> Path | None:
 
 
 def portable(part: str) -> str:
-    """The nearest name that every system can give a file."""
+    """Return the nearest name that every system can give a file."""
     part = FORBIDDEN.sub("_", part).encode()[:_LONGEST].decode(errors="ignore").rstrip(". ")
     return f"_{part}" if not part or _DEVICE.match(part) else part
 
 
 def parts_of(name: str) -> tuple[str, ...]:
-    """Of a name that is to be written under a folder."""
+    """Split a name that is to be written under a folder, and refuse one that leads outside."""
     path = PureWindowsPath(name)
     if path.anchor or not path.parts or not all(part.strip(". ") for part in path.parts):
         raise SBAError(f"The name {name[:200]!r} leads outside its folder, and is refused.")
@@ -35,7 +35,7 @@ def parts_of(name: str) -> tuple[str, ...]:
 
 
 def unchanged(name: str) -> Path:
-    """For a file that others refer to by name, and that therefore cannot be given another."""
+    """Return the name as a path, or refuse it: others refer to the file, so it cannot change."""
     parts = parts_of(name)
     if "\0" in name or (os.name == "nt" and any(portable(part) != part for part in parts)):
         raise SBAError(f"This system cannot name a file {name[:200]!r}. Rename it.")

@@ -13,7 +13,7 @@ _ABSOLUTE_PATH = re.compile(
 
 
 def without_paths(value: Any) -> Any:
-    """A copy of JSON-like data with every absolute path removed."""
+    """Return a copy of JSON-like data with every absolute path removed."""
     if isinstance(value, str):
         return _ABSOLUTE_PATH.sub("(path removed)", value)
     if isinstance(value, dict):
@@ -24,7 +24,7 @@ def without_paths(value: Any) -> Any:
 
 
 def metadata_without_paths(metadata: dict[str, str]) -> dict[str, str]:
-    """Values that are JSON stay JSON, and a value with no path stays as it is."""
+    """Remove absolute paths. JSON values stay JSON, and a value with no path stays as it is."""
 
     def cleaned(text: str) -> str:
         with suppress(ValueError, RecursionError):

@@ -1,71 +1,88 @@
-"""How long jobs report. A listener cancels a job by raising."""
+"""The events that long jobs send to a listener. A listener cancels the job by raising."""
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from tqdm import tqdm
 
-TRAINING = "Training"
+
+@dataclass(frozen=True)
+class Progress:
+    """`done` of `total` parts of a phase are complete. `phase` is its name, for display."""
+
+    phase: str
+    done: int
+    total: int
 
 
-class Painted(NamedTuple):
+@dataclass(frozen=True)
+class TrainingProgress(Progress):
+    """Sent after each training step, and with no `loss` when the steps begin or go on."""
+
+    loss: float | None
+    losses: Sequence[float]  # of every step, from before a stop too
+    validation: Mapping[int, float]  # by step
+
+
+@dataclass(frozen=True)
+class Message:
+    """Text that the user should keep seeing."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class PreviewsReady:
+    """The latest round of previews."""
+
     step: int
     files: Mapping[str, Path]  # by prompt
 
 
 @dataclass(frozen=True)
-class Progress:
-    phase: str = ""  # none: whatever is under way goes on
-    done: int = 0
-    total: int = 0
-    loss: float | None = None
-    note: str = ""  # something that the user should keep seeing
-    losses: Sequence[float] = ()  # while training: every step's so far, from before a stop too
-    validation: Mapping[int, float] | None = None  # by step
-    previews: Painted | None = None  # the latest
+class Heartbeat:
+    """Gives the listener a chance to cancel."""
 
 
-Listener = Callable[[Progress], None]
+Event = Progress | Message | PreviewsReady | Heartbeat
+Listener = Callable[[Event], None]
 
 
-def ignore(_: Progress) -> None:
+def ignore(_: Event) -> None:
     """The listener for callers who want no reports."""
 
 
-def say(listener: Listener, note: str = "") -> None:
-    """Even with nothing to say, this gives the listener its chance to cancel."""
-    listener(Progress(note=note))
+def log(listener: Listener, text: str) -> None:
+    listener(Message(text))
 
 
 class ConsoleBars:
-    """A listener that draws one bar for each phase. Use it in a `with` block."""
+    """A listener that prints messages and draws a bar for each phase. Use it in a `with` block."""
 
     def __init__(self) -> None:
-        self.phase = ""
+        self._bar_phase = ""
         self._bar: Any = tqdm(disable=True)
 
-    def __call__(self, progress: Progress) -> None:
-        if progress.note:
-            page = (
-                sys.stdout.encoding or "utf-8"
-            )  # on Windows, one that may lack a trigger's letters
-            tqdm.write(progress.note.encode(page, "backslashreplace").decode(page), file=sys.stdout)
+    def __call__(self, event: Event) -> None:
+        if isinstance(event, Message):
+            encoding = sys.stdout.encoding or "utf-8"  # on Windows, it may lack a trigger's letters
+            tqdm.write(event.text.encode(encoding, "backslashreplace").decode(encoding), sys.stdout)
             sys.stdout.flush()
-        if not progress.phase:
+        if not isinstance(event, Progress):
             return
-        if progress.phase != self.phase:
+        if event.phase != self._bar_phase:
             self._bar.close()
-            self.phase = progress.phase
-            self._bar = tqdm(desc=progress.phase, total=progress.total, initial=progress.done)
-        if progress.loss is not None:
-            self._bar.set_postfix(loss=f"{progress.loss:.4f}", refresh=False)
-        self._bar.update(progress.done - self._bar.n)
-        if progress.done == progress.total:
+            self._bar_phase = event.phase
+            self._bar = tqdm(desc=event.phase, total=event.total, initial=event.done)
+        if isinstance(event, TrainingProgress) and event.loss is not None:
+            self._bar.set_postfix(loss=f"{event.loss:.4f}", refresh=False)
+        self._bar.update(event.done - self._bar.n)
+        if event.done == event.total:
             self._bar.close()
-            self.phase = ""
+            self._bar_phase = ""
 
     def __enter__(self) -> Listener:
         return self

@@ -1,6 +1,8 @@
 """Every setting's name, default, range and help, for the nodes and the command alike."""
 
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
+from difflib import get_close_matches
 from typing import Any, TypeVar
 
 from .errors import SBAError
@@ -15,6 +17,7 @@ _EVERY: dict[str, Any] = {"between": (0, MAX_STEPS), "advanced": True}
 _FACTOR: dict[str, Any] = {"between": (-10.0, 10.0), "step": 0.01, "advanced": True}
 _SHARE: dict[str, Any] = {"between": (0.0, 1.0), "step": 0.01, "advanced": True}
 _PROMPT: dict[str, Any] = {"longest": 20_000, "multiline": True}
+_KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text in quotes"}
 REGULARISATION_HELP = (
     "Other pictures of the same kind of thing. They train without the trigger, in turn with the "
     "dataset's, so that the model keeps its idea of the kind."
@@ -32,11 +35,29 @@ class Setting:
     longest: int | None = None  # characters
     multiline: bool = False
     advanced: bool = False
-    fitting: bool = False  # only fits a run to the machine, and so may change when it is resumed
+    memory_only: bool = (
+        False  # only suits a run to the machine, and so may change when it is resumed
+    )
 
     @property
     def shown_default(self) -> str:
-        return ("off", "on")[self.default] if type(self.default) is bool else str(self.default)
+        if isinstance(self.default, bool):
+            return "on" if self.default else "off"
+        return str(self.default)
+
+    def converted(self, value: Any) -> Any:
+        """Check a value, and return it in this setting's type. Lines may come as a list."""
+        kind = type(self.default)
+        if self.multiline and isinstance(value, list) and all(type(line) is str for line in value):
+            value = "\n".join(value)
+        if type(value) is int and (self.choices or kind is float) and abs(value) < 2**63:
+            value = kind(value)
+        if kind is float and isinstance(value, float):  # numpy's too
+            value = float(value)
+        if type(value) is not kind:
+            raise SBAError(f"{self.name} must be {_KINDS[kind]}, not {value!r:.50}.")
+        self.check(value)
+        return value
 
     def check(self, value: Any) -> None:
         name = self.name
@@ -62,7 +83,7 @@ class Settings:
         return [Setting(f.name, f.default, **f.metadata) for f in fields(cls)]
 
     @classmethod
-    def picked_from(cls: type[T], values: dict[str, Any]) -> T:
+    def picked_from(cls: type[T], values: Mapping[str, Any]) -> T:
         """Build the group from a dictionary that may hold other things too."""
         return cls(**{name: value for name, value in values.items() if name in cls.__annotations__})
 
@@ -195,7 +216,7 @@ class TrainSettings(Settings):
         "memory demands, on everything and off nothing.",
         choices=("auto", "on", "off"),
         advanced=True,
-        fitting=True,
+        memory_only=True,
     )
     precision: str = _setting(
         "auto",
@@ -203,7 +224,7 @@ class TrainSettings(Settings):
         "it only where 16 cannot fit. Your model is not changed.",
         choices=("auto", "16", "8"),
         advanced=True,
-        fitting=True,
+        memory_only=True,
     )
     memory_limit: float = _setting(
         0.0,
@@ -211,7 +232,7 @@ class TrainSettings(Settings):
         between=(0.0, 1000.0),
         step=0.1,
         advanced=True,
-        fitting=True,
+        memory_only=True,
     )
     compile: str = _setting(
         "auto",
@@ -219,14 +240,14 @@ class TrainSettings(Settings):
         "a C++ compiler. Untested on a GPU, so auto compiles only for 8 bits on a CPU.",
         choices=("auto", "on", "off"),
         advanced=True,
-        fitting=True,
+        memory_only=True,
     )
     cuda_graphs: bool = _setting(
         False,
         "Record each size of batch once and replay it, which spares a fast NVIDIA card the wait "
         "for Python. Untested on a GPU.",
         advanced=True,
-        fitting=True,
+        memory_only=True,
     )
     regularisation_weight: float = _setting(
         1.0,
@@ -291,7 +312,11 @@ class WatchSettings(Settings):
         longest=20_000,
         multiline=True,
     )
-    preview_every: int = _setting(0, "Steps between previews. 0 is a quarter of the run.", **_EVERY)
+    preview_every: int = _setting(
+        0,
+        "Steps between previews, each of which keeps an adapter file. 0 is a quarter of the run.",
+        **_EVERY,
+    )
     preview_size: int = _setting(
         0,
         "The side of a square preview. 0 takes the dataset's commonest size.",
@@ -316,7 +341,9 @@ class WatchSettings(Settings):
         **_EVERY,
     )
     keep_every: int = _setting(
-        0, "Steps between adapter files that are kept along the way. 0 keeps none.", **_EVERY
+        0,
+        "Steps between adapter files that are kept along the way, besides those of previews.",
+        **_EVERY,
     )
     lock_to_trigger: bool = _setting(
         True,
@@ -415,3 +442,16 @@ class ExportSettings(Settings):
     pictures: int = _setting(2, "How many it is fitted on.", between=(1, 64), advanced=True)
     steps: int = _setting(12, "Sampler steps for each.", between=(2, 100), advanced=True)
     cfg: float = _setting(3.0, "Their guidance.", between=(1.0, 30.0), step=0.1, advanced=True)
+
+
+TRAINING_GROUPS = DatasetSettings, TrainSettings, WatchSettings, AdapterSettings, ModelSettings
+TRAINING_SETTINGS = {s.name: s for group in TRAINING_GROUPS for s in group.describe()}
+
+
+def checked_settings(values: Mapping[str, Any], other_names: Iterable[str] = ()) -> dict[str, Any]:
+    """Check settings of training by name, and return them in their own types."""
+    for name in values.keys() - TRAINING_SETTINGS.keys():
+        near = get_close_matches(name[:50], [*TRAINING_SETTINGS, *other_names], 1)
+        remedy = f"Write {near[0]} if that is meant" if near else "sba train --help lists them"
+        raise SBAError(f"there is no setting {name!r:.50}. {remedy}.")
+    return {name: TRAINING_SETTINGS[name].converted(value) for name, value in values.items()}

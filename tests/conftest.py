@@ -18,7 +18,7 @@ from sba_core.settings import DTYPES
 
 _SEEDS = count(200)
 pytest_plugins = ["on_card"]
-pytest.register_assert_rewrite("on_page", "twins", "walk")
+pytest.register_assert_rewrite("on_page", "runs", "twins", "walk")
 
 
 def pytest_xdist_auto_num_workers():

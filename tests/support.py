@@ -10,24 +10,22 @@ from PIL import Image
 
 from harness.environment import ROOT
 from harness.inprocess import import_from_pack
-from sba_core import UNetAdapter
+from sba_core import UNetAdapter, train
+from sba_core.adapter.lock_probes import make_lock
 from sba_core.cli import main
 from sba_core.data.folder import read_dataset
 from sba_core.diffusers.backbone import DiffusersBackbone
 from sba_core.diffusers.unet import view_of
-from sba_core.progress import ignore
+from sba_core.model.backbone import Text
+from sba_core.model.loss import Sample
+from sba_core.progress import Message, TrainingProgress, ignore
 from sba_core.settings import (
     AdapterSettings,
     DatasetSettings,
     ModelSettings,
-    TrainSettings,
-    WatchSettings,
 )
-from sba_core.training.backbone import Text
-from sba_core.training.encoding import encoded
-from sba_core.training.locking import make_lock
-from sba_core.training.run import Run
-from sba_core.training.samples import Encoded, Sample
+from sba_core.training.encode import encoded
+from sba_core.training.samples import Encoded
 
 MINI = ROOT / "demo" / "mini_sdxl"
 DATASET = ROOT / "demo" / "dataset"
@@ -138,17 +136,22 @@ def captions(folder, **settings):
     return {example.name: example.caption for example in read(folder, **settings).examples}
 
 
-def new_run(backbone, dataset, output, validation=None, start=None, **values):
-    """`values` are training and watching settings alike."""
-    start = start or UNetAdapter.create(backbone.unet, AdapterSettings(rank=4), seed=0)
-    values = {"steps": 4, "lr": 5e-3, **values}
-    settings, watch = TrainSettings.picked_from(values), WatchSettings.picked_from(values)
-    assert set(values) <= {*vars(settings), *vars(watch)}
-    return Run(backbone, start, dataset, settings, output, validation, watch)
+def fit(backbone, dataset, folder, listener=ignore, start=None, reused=False, **options):
+    """Train `folder`/a.safetensors. Fails if it is unexpectedly `reused`, and so not trained."""
+    options = {"steps": 4, "lr": 5e-3, "rank": 4, **options}
+    start = start or UNetAdapter.create(backbone.unet, AdapterSettings(options["rank"]), seed=0)
+    output = folder / options.pop("file", "a.safetensors")
+    result = train(backbone, dataset, output, adapter=start, listener=listener, **options)
+    assert result.reused == reused
+    return result
 
 
-def fit(backbone, dataset, folder, listener=ignore, **options):
-    return new_run(backbone, dataset, folder / "a.safetensors", **options).train(listener)
+def is_step(event):
+    return isinstance(event, TrainingProgress) and event.loss is not None
+
+
+def messages(events):
+    return [event.text for event in events if isinstance(event, Message)]
 
 
 class Cancelled(BaseException):
@@ -159,7 +162,7 @@ def at_step(step, action=None):
     """A listener that acts, or else cancels, once that step is done."""
 
     def listener(progress):
-        if progress.loss is not None and progress.done == step:
+        if is_step(progress) and progress.done == step:
             if action is None:
                 raise Cancelled
             action()

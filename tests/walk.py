@@ -110,6 +110,8 @@ class Job:
             settings |= {"preview_every": 2}
         node = graph.train(graph.dataset("two"), "walk", model=loader[0], **settings)
         graph.run_again(node.id)
+        for finished in server.base.glob("output/sba/walk_?????.safetensors"):
+            finished.write_bytes(b"")  # or it would be used again. Its number stays taken
         latent, shown = self._latent(server, graph, self._sampled(graph, node[0]))
         server.last_report = shown[node.id]["text"][0]
         adapter = load_adapter(saved(server, shown[node.id]))

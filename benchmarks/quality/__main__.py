@@ -18,12 +18,12 @@ from diffusers import StableDiffusionXLPipeline
 
 from harness.environment import ROOT
 from sba_core.adapter import lock
+from sba_core.adapter.lock_probes import make_lock
+from sba_core.adapter.lora_fit import applied, fit_lora
 from sba_core.adapter.stacked import UNetAdapter
 from sba_core.data.folder import read_dataset
-from sba_core.lora.fit import applied, fit_lora
 from sba_core.settings import DatasetSettings, ExportSettings, TrainSettings
-from sba_core.training.encoding import encoded
-from sba_core.training.locking import make_lock
+from sba_core.training.encode import encoded
 
 from . import learners, locks, pictures
 from .concepts import HELD_OUT, TUNING, Concept

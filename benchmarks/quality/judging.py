@@ -16,8 +16,7 @@ from demo.miniature import world
 from sba_core.adapter.attachment import Attachment, by_text
 from sba_core.adapter.lock import Lock
 from sba_core.diffusers.backbone import DiffusersBackbone
-from sba_core.training.samples import Sample
-from sba_core.training.step import Batch, noised, sample_losses
+from sba_core.model.loss import Batch, Sample, noised, sample_losses
 
 from .concepts import WORDINGS
 from .learners import Learned
@@ -71,14 +70,17 @@ class Judge:
 
     @torch.no_grad()
     def _batch(
-        self, pictures: Sequence[tuple[Image.Image, str]], wordings: Sequence[str], trigger: str
+        self,
+        pictures: Sequence[tuple[Image.Image, str]],
+        caption_variants: Sequence[str],
+        trigger: str,
     ) -> Batch:
         base, sizes = self._base, torch.tensor([world.SIZE, world.SIZE, 0, 0, *[world.SIZE] * 2])
         samples = []
         for image, caption in pictures:
             latent = base.encode_image(torch.from_numpy(np.array(image)) / 255)
             sample = Sample(latent, base.encode_text(""), sizes)
-            texts = (base.encode_text(worded(each, caption, trigger)) for each in wordings)
+            texts = (base.encode_text(worded(each, caption, trigger)) for each in caption_variants)
             samples += [replace(sample, text=text) for text in texts]
         Random(0).shuffle(samples)
         t = ((torch.arange(_DRAWS) + 0.5) * len(base.schedule) / _DRAWS).long()

@@ -14,13 +14,12 @@ from peft import LoraConfig
 from sba_core.adapter.stacked import UNetAdapter
 from sba_core.adapter.unet import select_layers
 from sba_core.diffusers.backbone import DiffusersBackbone
-from sba_core.optim.recipe import rate_factor
+from sba_core.model.loss import noised, sample_losses
+from sba_core.optim.schedule import lr_factor
 from sba_core.settings import AdapterSettings, TrainSettings
-from sba_core.training.fitting import fitted
-from sba_core.training.loop import Trainer
-from sba_core.training.order import batches
+from sba_core.training.batches import batches
 from sba_core.training.samples import Encoded
-from sba_core.training.step import noised, sample_losses
+from sba_core.training.trainer import Trainer
 
 
 @dataclass
@@ -49,8 +48,9 @@ def sba(
     backbone = learned.backbone
     learned.adapter = UNetAdapter.create(backbone.unet, AdapterSettings(rank), settings.seed)
     learned.parameters = sum(p.numel() for p in learned.adapter.parameters())
-    with fitted(backbone, learned.adapter, data, settings) as (_, backward):
-        yield Trainer(backbone, learned.adapter, data, settings, backward).step
+    with Trainer(backbone, learned.adapter, data, settings) as trainer:
+        trainer.prepare_unet()
+        yield trainer.train_step
 
 
 @contextmanager
@@ -73,7 +73,7 @@ def lora(
         batch = noised(backbone, [draw.read() for draw in draws], t, generator)
         sample_losses(backbone, batch).mean().backward()
         torch.nn.utils.clip_grad_norm_(trained, 1.0)
-        optimizer.param_groups[0]["lr"] = settings.lr * rate_factor(done, settings)
+        optimizer.param_groups[0]["lr"] = settings.lr * lr_factor(done, settings)
         optimizer.step()
         optimizer.zero_grad()
 

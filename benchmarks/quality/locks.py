@@ -6,9 +6,9 @@ from itertools import islice, product
 import torch
 from transformers import AutoModel, AutoTokenizer
 
-from sba_core.training.backbone import Text
-from sba_core.training.locking import Reader, discriminants, make_lock
-from sba_core.training.phrases import pairs
+from sba_core.adapter.lock_probes import Reader, discriminants, make_lock
+from sba_core.adapter.lock_prompts import pairs
+from sba_core.model.backbone import Text
 
 from .concepts import WORDINGS
 from .judging import worded

@@ -11,10 +11,10 @@ from PIL import Image
 from demo.miniature import world
 from sba_core import apply_adapter
 from sba_core.adapter.attachment import Attachment, by_text
+from sba_core.adapter.lora_fit import LoRA, applied
 from sba_core.adapter.stacked import UNetAdapter
 from sba_core.diffusers.unet import view_of
-from sba_core.lettering import BACKGROUND, LINE, write
-from sba_core.lora.fit import LoRA, applied
+from sba_core.drawing import BACKGROUND, LINE, write
 
 from .learners import Learned
 

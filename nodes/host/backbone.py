@@ -19,12 +19,13 @@ from torch import Tensor
 from ...sba_core.adapter.attachment import Attachment, by_text
 from ...sba_core.adapter.stacked import UNetAdapter
 from ...sba_core.errors import SBAError
-from ...sba_core.training.backbone import Sampling, Text, time_mlp
-from ...sba_core.training.identity import Identity, identity
-from ...sba_core.training.objective import NoiseSchedule
+from ...sba_core.model.backbone import Sampling, Text, time_mlp
+from ...sba_core.model.hashing import WeightHash, hash_weights
+from ...sba_core.model.noise import NoiseSchedule
+from .bypass import injected
 from .loading import name_of
 from .sampling import adapters_on, with_adapter
-from .trainable import alone, check_differentiable, patched
+from .trainable import check_differentiable, patched, unload_other_models
 from .unet import view_of_model
 
 # The first is never initialised, and dynamic VRAM changes the format of the others.
@@ -43,7 +44,7 @@ def _schedule_of(model: Any) -> NoiseSchedule:
 
 
 def _computing_in_fp32(vae: Any) -> Any:
-    """The same weights, cast as they are used. SDXL's VAE overflows in fp16 and drifts in bf16."""
+    """Return the VAE, cast to fp32 as it is used. SDXL's overflows in fp16 and drifts in bf16."""
     vae.throw_exception_if_invalid()
     if (vae.latent_channels, vae.downscale_ratio) != (4, 8):
         raise SBAError("This VAE is not SDXL's. Use the model's own VAE.")
@@ -57,7 +58,7 @@ def _computing_in_fp32(vae: Any) -> Any:
 
 @torch.inference_mode()
 def _weights(patcher: Any, prefix: str = "") -> dict[str, Any]:
-    """Each weight as loaded, whichever clone has patched it since, and this one's patches to it."""
+    """Return each weight as loaded, whichever clone patched it since, and this one's patches."""
 
     def plain(patch: Any) -> Any:
         return (patch.name, patch.weights) if isinstance(patch, WeightAdapterBase) else patch
@@ -76,19 +77,23 @@ def _as_patched(patcher: Any) -> Any:
 
 
 def _literal(caption: str) -> str:
-    """The space changes no token, and keeps ComfyUI from looking for a file."""
+    """Keep ComfyUI from looking for an embedding's file, by a space that changes no token."""
     return caption.replace("embedding:", "embedding :")
 
 
+def _conditioning(text: Text) -> list[Any]:
+    return [[text.context[None], {"pooled_output": text.pooled[None]}]]
+
+
 def _plain_attention(_: Any, q: Tensor, k: Tensor, v: Tensor, heads: int, **__: Any) -> Tensor:
-    """torch's own. Most of ComfyUI's have no backward, and its torch one turns cuDNN back on."""
+    """Use torch's attention. Most of ComfyUI's lack a backward; its torch one turns cuDNN on."""
     q, k, v = (x.unflatten(2, (heads, -1)).transpose(1, 2) for x in (q, k, v))
     return F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
 
 
 @torch.inference_mode()
 def _with_patches(patcher: Any, prefix: str) -> dict[str, Tensor]:
-    """fp32 copies on the CPU of a few weights with their LoRAs, wherever the model is now."""
+    """Return fp32 CPU copies of a few weights with their LoRAs, wherever the model is now."""
     weights = {}
     for key, ((weight, _), *patches) in type(patcher).get_key_patches(patcher, prefix).items():
         own = weight.data.to("cpu", torch.float32, copy=True)
@@ -100,7 +105,7 @@ class ComfyBackbone:
     """Trains on the model's weights, LoRAs and SBAs. Patches that steer sampling are left out."""
 
     def __init__(self, model: Any, clip: Any, vae: Any = None) -> None:
-        """Without a VAE, it can do all but encode and paint."""
+        """Wrap the models. Without a VAE, it can do all but encode and sample pictures."""
         self.name, self.unet = name_of(model), view_of_model(model)
         self.schedule = _schedule_of(model)
         self.device = model.load_device
@@ -113,25 +118,41 @@ class ComfyBackbone:
         self._time_weights = _with_patches(model, "diffusion_model.time_embed.")
 
     @cached_property
-    def unet_identity(self) -> Identity:
-        adapters = [
-            (w.adapter.layer_tensors(), w.strength, *([w.lock.as_text()] if w.lock else []))
-            for w in adapters_on(self._model)
-        ]
+    def unet_hash(self) -> WeightHash:
+        adapters = []
+        for wrapper in adapters_on(self._model):
+            parts = [wrapper.adapter.layer_tensors(), wrapper.strength]
+            if wrapper.lock:
+                parts.append(wrapper.lock.as_text())
+            adapters.append(parts)
         weights = _weights(self._model, "diffusion_model.")
-        return identity(weights, adapters, list(self._model.injections))
+        return hash_weights(weights, adapters, list(self._model.injections))
 
     @cached_property
-    def vae_identity(self) -> Identity:
+    def vae_hash(self) -> WeightHash:
         scaling = self._model.model.latent_format
-        return identity(
+        return hash_weights(
             _as_patched(self._vae.patcher), type(scaling).__name__, scaling.scale_factor
         )
 
     @cached_property
-    def clip_identity(self) -> Identity:
+    def clip_hash(self) -> WeightHash:
         clip = self._clip
-        return identity(_as_patched(clip.patcher), clip.layer_idx, clip.tokenizer_options)
+        return hash_weights(_as_patched(clip.patcher), clip.layer_idx, clip.tokenizer_options)
+
+    @cached_property
+    @torch.inference_mode()
+    def patch_hashes(self) -> dict[str, WeightHash]:
+        model, clip = self._model, self._clip.patcher
+        replaced = {
+            k: v for k, v in model.object_patches.items() if k.startswith("diffusion_model")
+        }
+        parts = {
+            "bypass LoRAs": injected(model),
+            "CLIP's bypass LoRAs": injected(clip),
+            "replaced layers": [*replaced.items(), *model.weight_wrapper_patches.items()],
+        }
+        return {name: hash_weights(part) for name, part in parts.items() if part}
 
     @torch.inference_mode()
     def encode_image(self, pixels: Tensor) -> Tensor:
@@ -152,7 +173,7 @@ class ComfyBackbone:
         return Text(context[0], pooled[0])
 
     @torch.inference_mode()
-    def paint(
+    def sample_image(
         self,
         adapter: UNetAdapter | None,
         positive: Text,
@@ -163,18 +184,24 @@ class ComfyBackbone:
         model = with_adapter(self._model, adapter) if adapter else self._model
         width, height = how.size
         empty = torch.zeros(1, 4, height // 8, width // 8)
-        texts = ([[c[None], {"pooled_output": pooled[None]}]] for c, pooled in (positive, negative))
         latent = comfy.sample.sample(
-            *(model, comfy.sample.prepare_noise(empty, how.seed), how.steps, how.cfg),
-            *("euler", "simple", *texts, empty),
+            model,
+            noise=comfy.sample.prepare_noise(empty, how.seed),
+            steps=how.steps,
+            cfg=how.cfg,
+            sampler_name="euler",
+            scheduler="simple",
+            positive=_conditioning(positive),
+            negative=_conditioning(negative),
+            latent_image=empty,
             callback=lambda *_: tick(),
             disable_pbar=True,
             seed=how.seed,
         )
         return self._decoder.decode(latent)[0]
 
-    def make_room(self) -> int:
-        self._model, free = alone(self._model)
+    def free_memory(self, keep_encoders: bool = False) -> int:
+        self._model, free = unload_other_models(self._model)
         self.unet = view_of_model(self._model)
         return free
 

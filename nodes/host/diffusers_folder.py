@@ -16,7 +16,7 @@ import comfy.utils
 import torch
 from torch import Tensor
 
-from ...sba_core.diffusers.layout import read_config, weight_files
+from ...sba_core.diffusers.folder import read_config, weight_files
 from ...sba_core.errors import SBAError
 
 _CLIP_SIZES = (
@@ -35,13 +35,13 @@ def _weights(part: Path) -> dict[str, Tensor]:
 
 
 def _require(part: Path, needed: Iterable[str], given: Mapping[str, Tensor]) -> None:
-    """ComfyUI only logs a missing weight, and then computes with uninitialised memory."""
+    """Refuse a missing weight. ComfyUI only logs it, and computes with uninitialised memory."""
     if missing := [key for key in needed if key not in given]:
         raise SBAError(f"{part} lacks the weight {missing[0]}. Download the model again.")
 
 
 def unet_config(config: Mapping[str, Any]) -> dict[str, Any]:
-    """ComfyUI's UNet settings for diffusers' `unet/config.json`."""
+    """Return ComfyUI's UNet settings for diffusers' `unet/config.json`."""
     widths, resnets = config["block_out_channels"], config["layers_per_block"]
 
     def by_level(key: str) -> list[int]:
@@ -49,7 +49,7 @@ def unet_config(config: Mapping[str, Any]) -> dict[str, Any]:
 
     layers = by_level("transformer_layers_per_block")
     attends = ["CrossAttn" in kind for kind in config["down_block_types"]]
-    depths = [depth * has for depth, has in zip(layers, attends, strict=True)]
+    depths = [depth if has else 0 for depth, has in zip(layers, attends, strict=True)]
     # diffusers' attention_head_dim is, despite its name, the number of heads.
     heads = zip(widths, by_level("attention_head_dim"), attends, strict=True)
     head_widths = {width // count for width, count, has in heads if has}
@@ -126,7 +126,7 @@ def load_clip(folder: Path, embedding_directory: list[str]) -> Any:
 
 
 def vae_config(config: Mapping[str, Any]) -> dict[str, Any]:
-    """ComfyUI's VAE settings for diffusers' `vae/config.json`."""
+    """Return ComfyUI's VAE settings for diffusers' `vae/config.json`."""
     widths, latent = config["block_out_channels"], config["latent_channels"]
     ddconfig = {
         "double_z": True,

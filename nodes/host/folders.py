@@ -2,14 +2,16 @@
 
 import os
 import re
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 import folder_paths
 
-from ...sba_core.data.store import Store
+from ...sba_core.data.cache import DiskCache
 from ...sba_core.errors import SBAError
+from ...sba_core.files import check_name_length
 from ...sba_core.names import FORBIDDEN, portable
-from ...sba_core.sharing.library import SUFFIX, Library
+from ...sba_core.sharing.installed import SUFFIX, InstalledAdapters
+from ...sba_core.training.run_folder import LONGEST_ENDING
 
 PACK = Path(__file__).parents[2]
 _DEMO_MODEL = "demo/mini_sdxl"
@@ -23,13 +25,13 @@ def installed() -> Path:
     return Path(folder_paths.models_dir, "sba")
 
 
-def store() -> Store:
-    """In a folder that ComfyUI keeps between starts and never serves."""
-    return Store(Path(folder_paths.get_system_user_directory("sba_cache")))
+def cache() -> DiskCache:
+    """Return the disk cache, in a folder that ComfyUI keeps between starts and never serves."""
+    return DiskCache(Path(folder_paths.get_system_user_directory("sba_cache")))
 
 
-def library() -> Library:
-    return Library([Path(root) for root in folder_paths.get_folder_paths("sba")], store())
+def installed_adapters() -> InstalledAdapters:
+    return InstalledAdapters([Path(root) for root in folder_paths.get_folder_paths("sba")], cache())
 
 
 def register_adapter_folders() -> None:
@@ -49,8 +51,8 @@ def listed_name(saved: Path, kind: str = "sba") -> str:
     return saved.relative_to(_output(kind)).as_posix()
 
 
-def new_path(name: str, kind: str = "sba") -> Path:
-    """A numbered file in output/`kind`, under a name that no installed one would hide."""
+def checked_name(name: str) -> str:
+    """Return a node's `name` with forward slashes and no suffix, if files can be named by it."""
     parts = name.replace("\\", "/").removesuffix(SUFFIX).split("/")
     # Windows would rename some folders, and the numbering would then miss the files in them.
     renamed = os.name == "nt" and any(portable(part) != part for part in parts[:-1])
@@ -59,11 +61,18 @@ def new_path(name: str, kind: str = "sba") -> Path:
             f"{name!r} cannot be a file's name. Use letters, digits and spaces, "
             "with / for a subfolder."
         )
-    base = "/".join(parts)
+    check_name_length(PurePosixPath(*parts), ending=f"_00001{LONGEST_ENDING}{SUFFIX}")
+    return "/".join(parts)
+
+
+def new_path(name: str, kind: str = "sba") -> Path:
+    """Return a numbered file in output/`kind`, under a name that no installed one would hide."""
+    base = checked_name(name)
     numbered = re.compile(rf"{re.escape(base)}_(\d+)[._]", re.IGNORECASE)
-    # Uncached: ComfyUI holds its list still while a workflow runs.
-    installed = folder_paths.get_filename_list_(kind)[0]
-    taken = [int(m[1]) for file in installed if (m := numbered.match(file.replace(os.sep, "/")))]
+    # Uncached: ComfyUI holds its list still while a workflow runs. It also skips some folders.
+    files = [file.replace(os.sep, "/") for file in folder_paths.get_filename_list_(kind)[0]]
+    files += [listed_name(path, kind) for path in (_output(kind) / base).parent.glob(f"*{SUFFIX}")]
+    taken = [int(match[1]) for file in files if (match := numbered.match(file))]
     return _output(kind) / f"{base}_{max(taken, default=0) + 1:05}{SUFFIX}"
 
 

@@ -21,7 +21,7 @@ def _refuse(*_: Any, **__: Any) -> NoReturn:
 def _unless_taken_out(
     model: weakref.ref[Any], method: str, filter_prefix: Any = None, **options: Any
 ) -> Any:
-    """Merging and LoRA extraction name a prefix. ComfyUI's own bookkeeping names none."""
+    """Refuse a call with a prefix, as in merging or LoRA extraction. ComfyUI's own name none."""
     return _refuse() if filter_prefix else getattr(type(model()), method)(model(), **options)
 
 

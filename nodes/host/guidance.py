@@ -25,7 +25,7 @@ def _opened_by(cond: Cond, locks: Sequence[Lock]) -> frozenset[Lock]:
 def follow_positives(
     conds: dict[str, list[Cond]], locks: Sequence[Lock]
 ) -> dict[UUID, frozenset[Lock]]:
-    """The open locks, by conditioning.
+    """Return the open locks, by conditioning.
 
     Where the positives differ, as when two regions name two triggers, the negative in `conds` is
     replaced by a copy for each of them.

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 
 from ...sba_core.errors import SBAError
-from ...sba_core.training.backbone import Text
-from ...sba_core.training.samples import Sample
+from ...sba_core.model.backbone import Text
+from ...sba_core.model.loss import Sample
 
 
 def samples_of(model: Any, latents: Sequence[Any], conditioning: Sequence[Any]) -> list[Sample]:
-    """Row by row, whether the latents come one to a list entry or batched by resolution."""
+    """Make a sample of each row, whether latents come one to an entry or batched by size."""
     if any(batch["samples"].ndim != 4 or batch["samples"].shape[1] != 4 for batch in latents):
         raise SBAError("These latents are not SDXL's. Encode the pictures with the model's VAE.")
     entries = [entry for group in conditioning for entry in group]

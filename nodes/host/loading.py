@@ -8,7 +8,7 @@ import comfy.sd
 import folder_paths
 import torch
 
-from ...sba_core.diffusers.layout import check_sdxl_folder
+from ...sba_core.diffusers.folder import check_sdxl_folder
 from ...sba_core.settings import DTYPES, ModelSettings
 from . import diffusers_folder
 from .unet import check_sdxl
@@ -18,7 +18,7 @@ _SDXL_PARAMETERS = 2_567_463_684  # of its UNet
 
 
 def _weight_dtype(settings: ModelSettings) -> Any:
-    """`auto` is bf16, which needs no loss scaling, or else what Load Checkpoint takes for SDXL."""
+    """Pick the dtype. `auto` is bf16, which needs no loss scaling, or else Load Checkpoint's."""
     if settings.dtype != "auto":
         return getattr(torch, DTYPES[settings.dtype])
     device = management.get_torch_device()
@@ -28,7 +28,7 @@ def _weight_dtype(settings: ModelSettings) -> Any:
 
 
 def _keep_chosen_range(model: Any, dtype: torch.dtype) -> None:
-    """Where the device lacks the format that the user chose, ComfyUI computes in another."""
+    """Keep the chosen dtype's range where the device lacks it and ComfyUI would use another."""
     if model.load_device.type == "cpu":
         model.model.manual_cast_dtype = None  # torch has them all there
     elif dtype == torch.bfloat16 and model.model.manual_cast_dtype:
@@ -36,7 +36,7 @@ def _keep_chosen_range(model: Any, dtype: torch.dtype) -> None:
 
 
 def settle_dtypes(model: Any) -> None:
-    """Where dynamic VRAM is on, as with NVIDIA cards, linear layers keep the file's number format.
+    """Cast the linear layers that kept the file's dtype under dynamic VRAM (NVIDIA cards).
 
     Only the dynamic patcher would cast them, so any other would compute on a mixture.
     """
@@ -47,7 +47,7 @@ def settle_dtypes(model: Any) -> None:
 
 
 def load_sdxl(path: Path, settings: ModelSettings) -> tuple[Any, Any, Any]:
-    """MODEL, CLIP and VAE from a checkpoint file or a diffusers folder."""
+    """Load MODEL, CLIP and VAE from a checkpoint file or a diffusers folder."""
     dtype, embeddings = _weight_dtype(settings), folder_paths.get_folder_paths("embeddings")
     if path.is_dir():
         check_sdxl_folder(path)
@@ -69,7 +69,7 @@ def load_sdxl(path: Path, settings: ModelSettings) -> tuple[Any, Any, Any]:
 
 
 def name_of(model: Any) -> str:
-    """The file or folder that a MODEL came from, without its path. Empty when unknown."""
+    """Return the name of the file or folder that a MODEL came from, or "" if unknown."""
     _, arguments, *_ = model.cached_patcher_init or (None, ())
     file = arguments[0] if arguments and isinstance(arguments[0], str) else ""
     return model.get_attachment(_NAME) or Path(file).name

@@ -3,7 +3,7 @@
 import comfy.model_management
 import comfy.utils
 
-from ...sba_core.progress import ConsoleBars, Progress
+from ...sba_core.progress import ConsoleBars, Event, Progress
 
 
 class NodeProgress(ConsoleBars):
@@ -13,8 +13,8 @@ class NodeProgress(ConsoleBars):
         super().__init__()
         self._node_bar = comfy.utils.ProgressBar(1)
 
-    def __call__(self, progress: Progress) -> None:
+    def __call__(self, event: Event) -> None:
         comfy.model_management.throw_exception_if_processing_interrupted()
-        super().__call__(progress)
-        if progress.phase:
-            self._node_bar.update_absolute(progress.done, progress.total)
+        super().__call__(event)
+        if isinstance(event, Progress):
+            self._node_bar.update_absolute(event.done, event.total)

@@ -42,7 +42,7 @@ class SBA(nn.ParameterList):
 
 
 class _Plan(NamedTuple):
-    """For one run of a sampler."""
+    """What the adapters need to know about one run of a sampler."""
 
     opened: dict[UUID, frozenset[Lock]]
     noisiest: float  # timesteps
@@ -50,20 +50,20 @@ class _Plan(NamedTuple):
 
 
 class AdapterWrapper:
-    """Must have no `to` method: ComfyUI would call it with the model's dtype, even fp8."""
+    """Adapts each UNet call. It must have no `to`: ComfyUI would pass the dtype, even fp8."""
 
     def __init__(
         self,
         model: Any,
-        source: UNetAdapter,
+        original: UNetAdapter,
         strength: float,
         paths: dict[str, str],
         steering: SteerSettings,
         on_silent: Callable[[UNetAdapter], None] | None,
     ) -> None:
-        self.source, self.adapter = source, by_block(source, steering)
+        self.original, self.adapter = original, by_block(original, steering)
         self.strength, self.steering = strength, steering
-        self.lock = None if steering.force_open else source.lock
+        self.lock = None if steering.force_open else original.lock
         self._paths, self._on_silent, self._silent = paths, on_silent, False
         self._names = list(self.adapter.state_dict())
         self._patcher = comfy.model_patcher.CoreModelPatcher(
@@ -71,14 +71,14 @@ class AdapterWrapper:
         )
 
     def models(self) -> list[Any]:
-        """ComfyUI loads and unloads these along with the model, and counts their memory."""
+        """Return what ComfyUI is to load and unload with the model, and count the memory of."""
         return [self._patcher]
 
     def begin(self, plan: _Plan) -> None:
         """Say when the lock shuts, and not again while it stays shut."""
         silent = bool(self.lock) and not any(self.lock in locks for locks in plan.opened.values())
         if silent and not self._silent and self._on_silent:
-            self._on_silent(self.source)
+            self._on_silent(self.original)
         self._silent = silent
 
     def _steered(self, x: Tensor, t: Tensor, options: dict[str, Any]) -> tuple[float, Opens | None]:
@@ -91,7 +91,8 @@ class AdapterWrapper:
             return strength, by_text(self.lock)
         opened = [self.lock in plan.opened[uuid] for uuid in uuids]
         if len(set(opened)) == 1:
-            return strength * opened[0], None
+            factor = 1.0 if opened[0] else 0.0
+            return strength * factor, None
         return strength, lambda _: torch.tensor(opened).repeat_interleave(len(x) // len(opened))
 
     def __call__(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
@@ -110,7 +111,7 @@ class AdapterWrapper:
 
 
 def _planned(executor: Any, *args: Any, **kwargs: Any) -> Any:
-    """The guider's conditionings and options are its own copies for this run."""
+    """Plan a sampler's run, in the guider's own copies of the conditionings and options."""
     guider = executor.class_obj
     wrappers = adapters_on(guider.model_patcher)
     opened = follow_positives(guider.conds, [w.lock for w in wrappers if w.lock])
@@ -123,7 +124,7 @@ def _planned(executor: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _eagerly(executor: Any, *args: Any, **kwargs: Any) -> Any:
-    """A graph compiled for the bare UNet would be reused, and the adapter silently lost."""
+    """Run uncompiled, or a graph of the bare UNet would be reused and the adapter be lost."""
     with torch.compiler.set_stance("force_eager"):
         return executor(*args, **kwargs)
 
@@ -140,12 +141,12 @@ def with_adapter(
     steering: SteerSettings | None = None,
     on_silent: Callable[[UNetAdapter], None] | None = None,
 ) -> Any:
-    """`on_silent` is told when a sampler's prompts leave the adapter's lock shut."""
+    """Return an adapted clone. `on_silent` is told when a sampler's prompts leave it locked."""
     paths, steering = linear_paths(model), steering or SteerSettings()
-    adapter.check_fits(view_of_unet(model.model.diffusion_model, paths))
+    adapter.check_compatible(view_of_unet(model.model.diffusion_model, paths))
     adapted = model.clone()
     if strength != 0:
-        wrapper = AdapterWrapper(model, adapter, strength, paths, steering, on_silent)
+        wrapper = AdapterWrapper(model, adapter, strength, paths, steering, on_silent=on_silent)
         adapted.add_wrapper_with_key(WrappersMP.DIFFUSION_MODEL, _KEY, wrapper)
         adapted.set_model_patch(wrapper, _KEY)
         if not model.get_wrappers(WrappersMP.APPLY_MODEL, _KEY):
@@ -164,7 +165,7 @@ def adapters_on(model: Any) -> list[AdapterWrapper]:
 def without_adapter(model: Any, adapter: UNetAdapter) -> Any:
     bare = model.clone()
     for wrapper in adapters_on(model):
-        if wrapper.source is adapter:
+        if wrapper.original is adapter:
             bare.get_wrappers(WrappersMP.DIFFUSION_MODEL, _KEY).remove(wrapper)
             bare.model_options["transformer_options"]["patches"][_KEY].remove(wrapper)
     return bare

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ...sba_core.errors import SBAError
+from .bypass import make_differentiable, rebind
 from .loading import settle_dtypes
 
 
@@ -24,7 +25,7 @@ def check_differentiable(model: Any) -> None:
 
 
 def _without_dynamic_vram(model: Any) -> Any:
-    """A clone with the same patches, on a copy of the unloaded UNet.
+    """Return a clone with the same patches, on a copy of the unloaded UNet.
 
     Dynamic VRAM streams weights through buffers that it reuses before backward reads them. ComfyUI
     would read the file again, which only some loaders allow, and which may have changed since.
@@ -39,10 +40,11 @@ def _without_dynamic_vram(model: Any) -> Any:
 
 
 @torch.inference_mode()  # as in any node: the weights that it touches were made there
-def alone(model: Any) -> tuple[Any, int]:
+def unload_other_models(model: Any) -> tuple[Any, int]:
     """Unload every model. Return a clone that can be trained, and its device's free bytes."""
     management.unload_all_models()
     clone = _without_dynamic_vram(model) if model.is_dynamic() else model.clone()
+    rebind(clone)
     management.soft_empty_cache()
     free = management.get_free_memory(clone.load_device) - management.extra_reserved_memory()
     return clone, int(free)
@@ -55,6 +57,7 @@ def patched(model: Any, device: torch.device) -> Iterator[None]:
     try:
         with torch.inference_mode():
             model.patch_model(device)
+        make_differentiable(model)
         management.in_training = True
         yield
     finally:

@@ -26,7 +26,7 @@ def check_sdxl(model: Any) -> None:
 
 
 def linear_paths(model: Any) -> dict[str, str]:
-    """For a MODEL: each linear layer's diffusers name -> its path in ComfyUI's UNet."""
+    """Map each linear layer's diffusers name to its path in the MODEL's UNet."""
     check_sdxl(model)
     base = model.model
     linears = {p for p, m in base.diffusion_model.named_modules() if hasattr(m, "in_features")}

@@ -15,20 +15,20 @@ from comfy_execution.utils import get_executing_context
 from server import PromptServer
 
 from ...sba_core.errors import SBAError
-from ...sba_core.progress import TRAINING, Progress
-from ...sba_core.training.curve import binned, smoothed
+from ...sba_core.progress import Event, Message, PreviewsReady, Progress, TrainingProgress
+from ...sba_core.training.reports import binned, smoothed
 from ..host.progress import NodeProgress
 
 EVENT = "sba.run"
 _POINTS = 120  # of a curve, however long the run
-_SECONDS, _SHARE = 0.25, 0.01  # messages about steps come this often, at this cost at most
+_SECONDS = 0.25  # between two messages about steps
 _KEPT_RUNS, _KEPT_NOTES = 32, 30
 
 runs: dict[tuple[str, str], dict[str, Any]] = {}  # the latest message, by workflow and node
 
 
 def _points(values: Mapping[int, float]) -> list[tuple[int, float]]:
-    """JSON has no NaN."""
+    """Return at most `_POINTS` of a curve's points, all finite, as JSON has no NaN."""
     finite = [(step, round(value, 6)) for step, value in values.items() if math.isfinite(value)]
     if len(finite) <= _POINTS:
         return finite
@@ -36,7 +36,7 @@ def _points(values: Mapping[int, float]) -> list[tuple[int, float]]:
 
 
 def _memory() -> dict[str, Any]:
-    """What the process holds. What it has in use falls between two steps, and would mislead."""
+    """Report the memory held. That in use falls between two steps, and would mislead."""
     device = comfy.model_management.get_torch_device()
     total, used = comfy.model_management.get_total_memory(device, torch_total_too=True)
     if shared := device.type in ("cpu", "mps"):
@@ -55,7 +55,7 @@ class LiveRun(NodeProgress):
         workflow = (hidden.extra_pnginfo or {}).get("workflow") or {}
         self._key = str(workflow.get("id", "")), str(hidden.unique_id)
         self._job = get_executing_context().prompt_id
-        self._state, self._phase = "running", Progress("Starting")
+        self._state, self._phase = "running", Progress("Starting", 0, 0)
         self._notes: deque[str] = deque(maxlen=_KEPT_NOTES)
         self._steps = 0
         self._losses: Sequence[float] = ()
@@ -66,38 +66,37 @@ class LiveRun(NodeProgress):
         self._stepped = self._due = 0.0
         self._send()
 
-    def __call__(self, progress: Progress) -> None:
-        if progress.note:  # first, as a cancelled run has its last words to say
-            self._notes.append(progress.note)
-        super().__call__(progress)
-        now, news = time.monotonic(), progress.phase not in ("", self._phase.phase)
-        if progress.phase:
-            self._phase = progress
-        if progress.phase == TRAINING:
-            self._take_step(progress, now)
-        self._validation = progress.validation or self._validation
-        if progress.previews:
-            files = [_viewable(*preview) for preview in progress.previews.files.items()]
-            self._previews = {"step": progress.previews.step, "files": files}
-        if news or progress.previews or progress.note or now > self._due:
+    def __call__(self, event: Event) -> None:
+        if isinstance(event, Message):  # first, as a cancelled run has its last words to say
+            self._notes.append(event.text)
+        super().__call__(event)
+        now, urgent = time.monotonic(), isinstance(event, Message | PreviewsReady)
+        if isinstance(event, Progress):
+            urgent, self._phase = event.phase != self._phase.phase, event
+        if isinstance(event, TrainingProgress):
+            self._take_step(event, now)
+        if isinstance(event, PreviewsReady):
+            files = [_viewable(prompt, path) for prompt, path in event.files.items()]
+            self._previews = {"step": event.step, "files": files}
+        if urgent or now > self._due:
             self._send()
 
-    def _take_step(self, progress: Progress, now: float) -> None:
-        self._steps, self._losses = progress.total, progress.losses
-        if progress.loss is not None:
+    def _take_step(self, event: TrainingProgress, now: float) -> None:
+        self._steps, self._losses, self._validation = event.total, event.losses, event.validation
+        if event.loss is not None:
             self._gaps.append(now - self._stepped)
-            self._first = self._first or (now, progress.done)
+            self._first = self._first or (now, event.done)
         self._stepped = now
 
     def _seconds_left(self) -> float | None:
-        """At the pace so far, previews and validation included."""
+        """Estimate the time left at the pace so far, previews and validation included."""
         done = len(self._losses)
         if self._first is None or done == self._first[1]:
             return None
         return (self._stepped - self._first[0]) / (done - self._first[1]) * (self._steps - done)
 
     def _send(self) -> dict[str, Any]:
-        started, means = time.monotonic(), binned(self._losses, _POINTS)
+        means = binned(self._losses, _POINTS)
         message = {
             "workflow": self._key[0],
             "node": self._key[1],
@@ -119,11 +118,14 @@ class LiveRun(NodeProgress):
         runs[self._key] = message
         if len(runs) > _KEPT_RUNS:
             del runs[next(iter(runs))]
-        self._due = started + max(_SECONDS, (time.monotonic() - started) / _SHARE)
+        self._due = time.monotonic() + _SECONDS
         PromptServer.instance.send_sync(EVENT, message)
         return message
 
-    def finish(self, report: str) -> dict[str, Any]:
+    def finish(
+        self, report: str, losses: Sequence[float], validation: Mapping[int, float]
+    ) -> dict[str, Any]:
+        self._steps, self._losses, self._validation = len(losses), losses, validation
         self._state, self._notes = "finished", deque([report])
         return self._send()
 
@@ -132,5 +134,6 @@ class LiveRun(NodeProgress):
         if error := details[1]:
             cancelled = isinstance(error, comfy.model_management.InterruptProcessingException)
             self._state = "stopped" if cancelled else "failed"
-            self._notes += [str(error)] * isinstance(error, SBAError)
+            if isinstance(error, SBAError):
+                self._notes.append(str(error))
             self._send()

@@ -14,10 +14,10 @@ from server import PromptServer
 from ...sba_core.adapter.file import read_header
 from ...sba_core.errors import SBAError
 from ...sba_core.sharing import bundle
-from ...sba_core.sharing.card import card_of, workflow_in
 from ...sba_core.sharing.identity import CHUNK, FileIdentity, tail_of
-from ...sba_core.sharing.library import Library
+from ...sba_core.sharing.installed import InstalledAdapters
 from ...sba_core.sharing.staging import Installed, install, scratch, staged
+from ...sba_core.sharing.summary import summary_of, workflow_in
 from ..host import folders
 from . import live, uploads
 
@@ -26,7 +26,7 @@ _installing = asyncio.Lock()  # or two uploads of one file would both be new
 
 
 def _answering(handler: Handler) -> Handler:
-    """A handler returns JSON's content or a response. What it refuses becomes `error`."""
+    """Wrap a handler that returns JSON's content or a response. A refusal becomes `error`."""
 
     @functools.wraps(handler)
     async def answer(request: web.Request) -> web.StreamResponse:
@@ -43,7 +43,7 @@ def _answering(handler: Handler) -> Handler:
 
 
 def _wanted(uses: Any) -> list[tuple[str, Any]]:
-    """Each is a name, and what the workflow has recorded for it."""
+    """Read a request's adapters: each one's name, and what the workflow has recorded for it."""
     if not isinstance(uses, list) or not all(isinstance(use, dict) for use in uses):
         raise SBAError("adapters must be a list of objects.")
     if len(uses) > bundle.MAX_ADAPTERS:
@@ -51,8 +51,8 @@ def _wanted(uses: Any) -> list[tuple[str, Any]]:
     return [(str(use.get("name")), use.get("recorded")) for use in uses]
 
 
-def _find(library: Library, name: str, recorded: Any) -> Path:
-    return library.find(name, None if recorded is None else FileIdentity.read(recorded))
+def _find(installed_adapters: InstalledAdapters, name: str, recorded: Any) -> Path:
+    return installed_adapters.find(name, None if recorded is None else FileIdentity.read(recorded))
 
 
 async def _body(request: web.Request) -> dict[str, Any]:
@@ -62,23 +62,25 @@ async def _body(request: web.Request) -> dict[str, Any]:
 
 
 async def look_up(request: web.Request) -> Any:
-    wanted, library = _wanted((await _body(request)).get("adapters")), folders.library()
+    wanted = _wanted((await _body(request)).get("adapters"))
+    installed_adapters = folders.installed_adapters()
 
     def describe(name: str, recorded: Any) -> dict[str, Any]:
         try:
-            card = card_of(path := _find(library, name, recorded))
+            summary = summary_of(path := _find(installed_adapters, name, recorded))
         except SBAError as error:
             # Another file has the name, and the user may prefer it.
-            return {"error": str(error), "replaceable": bool(recorded and library.named(name))}
-        identity = {"sha256": library.sha256(path), "tail": tail_of(path)}
-        return {"name": library.name_of(path), "identity": identity, **card}
+            replaceable = bool(recorded and installed_adapters.named(name))
+            return {"error": str(error), "replaceable": replaceable}
+        identity = {"sha256": installed_adapters.sha256(path), "tail": tail_of(path)}
+        return {"name": installed_adapters.name_of(path), "identity": identity, **summary}
 
     return await asyncio.to_thread(lambda: [describe(*use) for use in wanted])
 
 
 async def embedded_workflow(request: web.Request) -> Any:
     (use,) = _wanted([await _body(request)])
-    header = await asyncio.to_thread(lambda: read_header(_find(folders.library(), *use)))
+    header = await asyncio.to_thread(lambda: read_header(_find(folders.installed_adapters(), *use)))
     return {"text": workflow_in(header.metadata)}
 
 
@@ -91,25 +93,26 @@ async def upload_adapter(request: web.Request) -> Any:
         await uploads.receive_file(request, path)
         file = await asyncio.to_thread(staged, request.query.get("name", ""), path)
         async with _installing:
-            return _listed(await asyncio.to_thread(install, folders.library(), home, [file]))[0]
+            installed = await asyncio.to_thread(install, folders.installed_adapters(), home, [file])
+            return _listed(installed)[0]
 
 
 async def upload_bundle(request: web.Request) -> Any:
     with scratch(home := folders.installed()) as path:
         await uploads.receive_file(request, path)
         async with _installing:
-            job = asyncio.to_thread(bundle.install_bundle, path, folders.library(), home)
+            job = asyncio.to_thread(bundle.install_bundle, path, folders.installed_adapters(), home)
             workflow, installed = await job
     return {"workflow": workflow, "adapters": _listed(installed)}
 
 
 async def export_bundle(request: web.Request) -> Any:
-    body, library = await _body(request), folders.library()
+    body, installed_adapters = await _body(request), folders.installed_adapters()
     wanted = _wanted(body.get("adapters"))
     with scratch(Path(folder_paths.get_temp_directory())) as path:
-        paths = await asyncio.to_thread(lambda: [_find(library, *use) for use in wanted])
+        paths = await asyncio.to_thread(lambda: [_find(installed_adapters, *use) for use in wanted])
         cleaned = await asyncio.to_thread(
-            bundle.write_bundle, path, body.get("workflow"), paths, library
+            bundle.write_bundle, path, body.get("workflow"), paths, installed_adapters
         )
         response = web.StreamResponse(headers={"SBA-Paths-Removed": json.dumps(cleaned)})
         response.content_type, response.content_length = "application/zip", path.stat().st_size

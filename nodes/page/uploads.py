@@ -30,7 +30,7 @@ LIMITS = {
 
 class _Counted:
     def __init__(self, request: web.Request, folder: Path, limit: int) -> None:
-        """A request that declares its length is refused before any of it is read."""
+        """Refuse a request that declares too great a length, before any of it is read."""
         self._limit, self._size = limit, 0
         check_size("The upload", request.content_length or 0, limit)
         check_room(folder, request.content_length or 0)
@@ -53,7 +53,7 @@ async def _chunks(part: BodyPartReader) -> AsyncIterator[bytes]:
 
 
 async def receive_dataset(request: web.Request, home: Path) -> str:
-    """Each part is a file, and its name is the file's path, percent-encoded.
+    """Save an uploaded dataset. Each part is a file, named by its percent-encoded path.
 
     The folder goes inside a new, numbered one, and so keeps its name, which may be a caption.
     """
@@ -67,7 +67,9 @@ async def receive_dataset(request: web.Request, home: Path) -> str:
                 raise SBAError("Each part of a dataset's upload must be one file.")
             name = unchanged(unquote(part.name or ""))
             tops.add(name.parts[0])
-            files, pictures = files + 1, pictures + (suffix_of(name.name) in images.SUFFIXES)
+            files += 1
+            if suffix_of(name.name) in images.SUFFIXES:
+                pictures += 1
             _check_member(name, files, len(tops))
             try:
                 (staging / name).parent.mkdir(parents=True, exist_ok=True)

@@ -21,7 +21,7 @@ Opens = Callable[[CallInputs], Tensor]  # [b]: the samples of a call that the ad
 
 
 def by_text(lock: Lock | None) -> Opens | None:
-    """Each sample by its own text."""
+    """Return a test that opens the lock for each sample by its own text, if there is a lock."""
     return (lambda inputs: lock.opens(cast(Tensor, inputs.context))) if lock else None
 
 
@@ -41,7 +41,7 @@ class Attachment:
     ) -> None:
         if not math.isfinite(strength):
             raise SBAError(f"strength must be a finite number, not {strength}.")
-        adapter.check_fits(unet)
+        adapter.check_compatible(unet)
         self.adapter, self.strength, self._unet = adapter, strength, unet
         self._inputs, self._opens = CallInputs(), opens
         self._t_emb = torch.empty(0)
@@ -58,7 +58,7 @@ class Attachment:
     def _hook_layers(self, linears: Mapping[str, nn.Module]) -> None:
         while self._layer_hooks:
             self._layer_hooks.pop().remove()
-        for group, layers in enumerate(self.adapter.by_source):
+        for group, layers in enumerate(self.adapter.by_shared_input):
             for position, layer in enumerate(layers):
                 hook = partial(self._after_linear, group, position)
                 self._layer_hooks.append(linears[layer.name].register_forward_hook(hook))
@@ -92,7 +92,8 @@ class Attachment:
 
     def _begin(self, z: Tensor, context: Tensor | None, dtype: torch.dtype) -> AdapterCall:
         opened = self._opens(self._inputs) if self._opens else None
-        return AdapterCall(self.adapter, z, context, self._strength_now(), dtype, opened)
+        strength = self._strength_now()
+        return AdapterCall(self.adapter, z, context, strength=strength, dtype=dtype, opened=opened)
 
     def _strength_now(self) -> float:
         return self.strength

@@ -17,7 +17,7 @@ class _Projected(NamedTuple):
 class AdapterCall:
     """Every layer's mixing for one batch of timesteps and prompts, worked out in advance.
 
-    A group is a run of `adapter.by_source`: layers that read the same tensor.
+    A group is a run of `adapter.by_shared_input`: layers that read the same tensor.
     """
 
     def __init__(
@@ -30,7 +30,7 @@ class AdapterCall:
         opened: Tensor | None = None,
     ) -> None:
         """`opened` [b] is False for the samples that the adapter leaves exactly as they are."""
-        self._groups, self._rank = adapter.by_source, adapter.rank
+        self._groups, self._rank = adapter.by_shared_input, adapter.rank
         centred = z - adapter.gate_centre.to(z.device)
         M = equation.mixing(centred, adapter.gate_weight, adapter.gate_bias, adapter.basis_bank)
         if opened is not None:
@@ -52,7 +52,7 @@ class AdapterCall:
         self._projected = {
             index: self.project(context, index)
             for index, group in enumerate(self._groups)
-            if context is not None and group[0].source == (context.shape[-1], CONTEXT)
+            if context is not None and group[0].input_id == (context.shape[-1], CONTEXT)
         }
         self.unreached = set(self._up)
 
@@ -68,7 +68,7 @@ class AdapterCall:
         if len(layers) == 1:
             return equation.up(y, equation.down(x, MA), self._up[layer.name])
 
-        transient = layer.source[1] != CONTEXT
+        transient = layer.input_id[1] != CONTEXT
         if transient and position == 0:
             self._projected[group] = self.project(x, group)
         shared = self._projected.get(group)

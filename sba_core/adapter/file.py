@@ -8,19 +8,32 @@ from operator import methodcaller
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
+from blake3 import blake3
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
+from torch import Tensor
 
 from ..errors import SBAError
-from ..files import write_whole
+from ..files import atomic_write
 from . import lock
 from .layer import TENSOR_NAMES
 from .stacked import UNetAdapter
 
 FORMAT = "1"
-_OF_THE_FILE = ("sba_format", "workflow", "prompt")  # not carried into the next file
+CHECKSUM_KEY, ORIGIN_KEY = "sba_checksum", "sba_run_origin"
+# Metadata that is not carried into the next file.
+_OF_THE_FILE = ("sba_format", CHECKSUM_KEY, ORIGIN_KEY, "workflow", "prompt")
 _LORA_MARKS = ("lora", "hada_", "lokr_")
 _FLOATS = ("F64", "F32", "F16", "BF16")
+
+
+def _checksum(tensors: Iterable[Tensor]) -> str:
+    """Return the BLAKE3 of the tensors' bytes. They come in the order of their names."""
+    digest = blake3()
+    for tensor in tensors:
+        digest.update(tensor.flatten().view(torch.uint8).numpy().data)
+    return str(digest.hexdigest())
 
 
 def adapter_bytes(adapter: UNetAdapter, metadata: Mapping[str, str] | None = None) -> bytes:
@@ -31,7 +44,8 @@ def adapter_bytes(adapter: UNetAdapter, metadata: Mapping[str, str] | None = Non
         for layer, named in adapter.layer_tensors().items()
         for name, tensor in named.items()
     }
-    return save(tensors, {**adapter.metadata, **(metadata or {}), "sba_format": FORMAT})
+    own = {"sba_format": FORMAT, CHECKSUM_KEY: _checksum(tensors[key] for key in sorted(tensors))}
+    return save(tensors, {**adapter.metadata, **(metadata or {}), **own})
 
 
 def save_adapter(
@@ -40,7 +54,7 @@ def save_adapter(
     """Write the adapter and its metadata, updated by `metadata`. The write is all or nothing."""
     path, data = Path(path), adapter_bytes(adapter, metadata)
     path.parent.mkdir(parents=True, exist_ok=True)
-    write_whole(path, data)
+    atomic_write(path, data)
 
 
 class Header(NamedTuple):
@@ -52,7 +66,7 @@ class Header(NamedTuple):
 
 @contextmanager
 def _opened(path: Path, name: str = "") -> Iterator[tuple[Any, Header]]:
-    """The file, once its header has been checked. Errors inside the block are given its `name`."""
+    """Open the file and check its header. Errors inside the block are given its `name`."""
     if not path.is_file():
         raise SBAError(f"There is no adapter file at {path}.")
     try:
@@ -82,9 +96,34 @@ def read_header(path: Path, name: str = "") -> Header:
         return header
 
 
+def read_metadata(path: Path) -> dict[str, str]:
+    """Return a safetensors file's metadata, unchecked, or nothing if it cannot be read."""
+    try:
+        with safe_open(path, framework="pt") as file:
+            return file.metadata() or {}
+    except (OSError, SafetensorError):
+        return {}
+
+
+def _verify_checksum(file: Any, metadata: Mapping[str, str]) -> None:
+    """Refuse damaged tensors. A file that was converted to 16 bits has a checksum of others."""
+    keys = sorted(file.keys())
+    as_written = all(file.get_slice(key).get_dtype() == "F32" for key in keys)
+    expected = metadata.get(CHECKSUM_KEY)
+    if expected and as_written and expected != _checksum(map(file.get_tensor, keys)):
+        raise SBAError("is damaged: it does not match its checksum. Download or copy it again.")
+
+
+def verify_file(path: Path, name: str = "") -> None:
+    """Check an adapter's header and checksum, without holding its tensors."""
+    with _opened(path, name) as (file, header):
+        _verify_checksum(file, header.metadata)
+
+
 def load_adapter(path: str | os.PathLike[str]) -> UNetAdapter:
     """Read an adapter onto the CPU. The header is checked before any tensor is read."""
     with _opened(Path(path)) as (file, (metadata, layers, *_)):
+        _verify_checksum(file, metadata)
         adapter = UNetAdapter(
             {x: {n: file.get_tensor(f"{x}.sba.{n}") for n in TENSOR_NAMES} for x in layers},
             {key: text for key, text in metadata.items() if key not in _OF_THE_FILE},
@@ -113,7 +152,7 @@ def _check_kind(metadata: Mapping[str, str], keys: Iterable[str]) -> None:
 
 
 def _checked_layers(header: Mapping[str, Any]) -> list[str]:
-    """The file's layer names, once every tensor's name, type and shape is known to be right."""
+    """Check every tensor's name, type and shape, and return the names of the layers."""
     shapes: dict[str, dict[str, list[int]]] = defaultdict(dict)
     for key, (dtype, shape) in header.items():
         layer, _, name = key.rpartition(".sba.")

@@ -16,7 +16,7 @@ def initial_tensors(
     num_bases: int,
     generator: torch.Generator | None = None,
 ) -> dict[str, Tensor]:
-    """A layer's five tensors before training. `lora_B` is zero, so the layer is unchanged."""
+    """Return a layer's five untrained tensors. `lora_B` is zero, so the layer is unchanged."""
     lora_A = nn.init.kaiming_uniform_(torch.empty(rank, in_features), 5**0.5, generator=generator)
     bank = torch.linalg.qr(torch.randn(num_bases, rank, rank, generator=generator)).Q.contiguous()
     bank[0] = torch.eye(rank)
@@ -42,7 +42,8 @@ class SpectralBasisAdapter(nn.Module):
         c_dim: int = 1280,
     ) -> None:
         super().__init__()
-        start = initial_tensors(in_features, out_features, t_dim + c_dim, rank, num_bases)
+        gate_features = t_dim + c_dim
+        start = initial_tensors(in_features, out_features, gate_features, rank, num_bases=num_bases)
         self.lora_A = nn.Parameter(start["lora_A"])
         self.lora_B = nn.Parameter(start["lora_B"])
         self.basis_bank = nn.Parameter(start["basis_bank"])

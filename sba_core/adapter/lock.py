@@ -26,7 +26,7 @@ class Lock:
     gap: int  # how many other tokens, such as punctuation, may stand between two of the n
 
     def to(self, device: torch.device) -> "Lock":
-        """Ahead of a CUDA graph, which cannot hold a copy from the CPU."""
+        """Copy it to the device, ahead of a CUDA graph, which cannot hold a copy from the CPU."""
         return Lock(self.probes.to(device), self.gap)
 
     def score(self, context: Tensor) -> Tensor:
@@ -47,7 +47,7 @@ class Lock:
         return self.score(context) > THRESHOLD
 
     def as_text(self) -> str:
-        """Without slashes, or it might be taken for a path and removed from a bundle."""
+        """Serialise it without slashes, or a bundle might take it for a path and remove it."""
         rows = [urlsafe_b64encode(row.numpy().astype("<f4")).decode() for row in self.probes]
         return json.dumps({"probes": rows, "gap": self.gap})
 

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -28,8 +29,8 @@ class Layer:
     out_features: int
 
     @property
-    def source(self) -> tuple[int, str]:
-        """Layers with the same source read the same tensor, and share one down-projection."""
+    def input_id(self) -> tuple[int, str]:
+        """Name the tensor that it reads. Layers that read the same share one down-projection."""
         parent, _, leaf = self.name.rpartition(".")
         if parent.endswith("attn2") and leaf in ("to_k", "to_v"):
             return self.in_features, CONTEXT
@@ -57,12 +58,12 @@ class UNetAdapter(nn.Module):
         self.layers = sorted(
             (Layer(name, t["lora_A"].shape[1], len(t["lora_B"])) for name, t in tensors.items()),
             # to_q leads its group, as it does in the UNet.
-            key=lambda layer: (layer.source, not layer.name.endswith("to_q"), layer.name),
+            key=lambda layer: (layer.input_id, not layer.name.endswith("to_q"), layer.name),
         )
         self.by_input = [list(run) for _, run in groupby(self.layers, lambda x: x.in_features)]
         by_width = sorted(self.layers, key=lambda x: x.out_features)
         self.by_output = [list(run) for _, run in groupby(by_width, lambda x: x.out_features)]
-        self.by_source = [list(run) for _, run in groupby(self.layers, lambda x: x.source)]
+        self.by_shared_input = [list(run) for _, run in groupby(self.layers, lambda x: x.input_id)]
 
         def stacked(name: str, layers: list[Layer]) -> StackedParameter:
             return _stack(tensors[layer.name][name] for layer in layers)
@@ -80,13 +81,17 @@ class UNetAdapter(nn.Module):
     def create(
         cls, unet: UNetView, settings: AdapterSettings, seed: int | None = None
     ) -> "UNetAdapter":
-        """A new adapter, which changes nothing until it is trained."""
+        """Make a new adapter, which changes nothing until it is trained."""
         generator = None if seed is None else torch.Generator().manual_seed(seed)
-        rest = (unet.t_dim + unet.c_dim, settings.rank, settings.num_bases, generator)
-        linears = {name: unet.linears[name] for name in select_layers(unet, settings)}
-        return cls(
-            {n: initial_tensors(m.in_features, m.out_features, *rest) for n, m in linears.items()}
+        initial = partial(
+            initial_tensors,
+            gate_features=unet.t_dim + unet.c_dim,
+            rank=settings.rank,
+            num_bases=settings.num_bases,
+            generator=generator,
         )
+        linears = {name: unet.linears[name] for name in select_layers(unet, settings)}
+        return cls({name: initial(m.in_features, m.out_features) for name, m in linears.items()})
 
     @property
     def rank(self) -> int:
@@ -95,6 +100,16 @@ class UNetAdapter(nn.Module):
     @property
     def bases(self) -> int:
         return self.basis_bank.shape[1]
+
+    @property
+    def factors(self) -> list[Tensor]:
+        """The parameters that train at `lr`."""
+        return [*self.lora_A, *self.lora_B, self.basis_bank]
+
+    @property
+    def gates(self) -> list[Tensor]:
+        """The parameters that train at `lr_gate`."""
+        return [self.gate_weight, self.gate_bias]
 
     @property
     def lock(self) -> "Lock | None":
@@ -107,7 +122,7 @@ class UNetAdapter(nn.Module):
 
     @torch.no_grad()
     def layer_tensors(self) -> dict[str, dict[str, Tensor]]:
-        """Each layer's five tensors on the CPU, with the gates' centring folded into their bias."""
+        """Return each layer's five tensors on the CPU, with the gates' centring in their bias."""
         gate_weight = self.gate_weight.cpu()
         bias = self.gate_bias.cpu() - gate_weight @ self.gate_centre.cpu()
         stacks = [
@@ -127,7 +142,7 @@ class UNetAdapter(nn.Module):
         return UNetAdapter(self.layer_tensors(), self.metadata)
 
     def with_tensors(self, tensors: Mapping[str, Any]) -> "UNetAdapter":
-        """An adapter of the same layers that reads this state dict's tensors. None is copied."""
+        """Return an adapter of the same layers that reads this state dict's tensors, uncopied."""
         twin = copy.copy(self)
         twin._parameters = {name: tensors[name] for name in self._parameters}
         twin._buffers = {name: tensors[name] for name in self._buffers}
@@ -136,6 +151,10 @@ class UNetAdapter(nn.Module):
             for name, stacks in self.named_children()
         }
         return twin
+
+    def is_new(self) -> bool:
+        """Whether it changes nothing yet."""
+        return not any(lora_B.any() for lora_B in self.lora_B)
 
     def is_finite(self) -> bool:
         return all(p.isfinite().all() for p in self.parameters())
@@ -151,15 +170,15 @@ class UNetAdapter(nn.Module):
         self.gate_bias.add_((self.gate_weight * shift).sum(-1))  # a matmul would obey autocast
         self.gate_centre += shift
 
-    def check_fits(self, unet: UNetView) -> None:
-        if problem := self._misfit(unet):
+    def check_compatible(self, unet: UNetView) -> None:
+        if problem := self._mismatch(unet):
             base = self.metadata.get("sba_base_model")
             raise SBAError(
                 f"This adapter was made for another model{f' ({base})' if base else ''}: "
                 f"{problem}. Use it with the kind of model that it was trained on."
             )
 
-    def _misfit(self, unet: UNetView) -> str | None:
+    def _mismatch(self, unet: UNetView) -> str | None:
         for layer in self.layers:
             linear = unet.linears.get(layer.name)
             if linear is None:

@@ -13,13 +13,13 @@ _BLOCK = re.compile(r"(down|up)_blocks\.(\d+)\.(?:attentions|resnets)\.(\d+)")
 
 
 def block_of(layer: str) -> str:
-    """Such as `down.2.1`, `middle` or `up.0.1`: a level, and a place within it."""
+    """Name a layer's block by level and place in it, such as `down.2.1`, `middle` or `up.0.1`."""
     found = _BLOCK.match(layer)
     return ".".join(found.groups()) if found else "middle"
 
 
 def blocks_of(adapter: UNetAdapter) -> list[str]:
-    """In the order in which they run."""
+    """List the adapted blocks in the order in which they run."""
     return sorted({block_of(layer.name) for layer in adapter.layers})
 
 
@@ -41,7 +41,7 @@ def _named_strengths(text: str, blocks: list[str]) -> dict[str, float]:
 
 @torch.no_grad()
 def by_block(adapter: UNetAdapter, steering: SteerSettings) -> UNetAdapter:
-    """A copy with the blocks' strengths in its `lora_B`, or itself if they are all 1."""
+    """Return a copy with the blocks' strengths in its `lora_B`, or itself if they are all 1."""
     strengths = {block: getattr(steering, block.split(".")[0]) for block in blocks_of(adapter)}
     strengths |= _named_strengths(steering.blocks, list(strengths))
     if set(strengths.values()) == {1}:
@@ -53,7 +53,7 @@ def by_block(adapter: UNetAdapter, steering: SteerSettings) -> UNetAdapter:
 
 
 def over_time(steering: SteerSettings, progress: float) -> float:
-    """What multiplies the strength. `progress` runs from 0 at pure noise to 1 at none."""
+    """Return the strength's factor. `progress` runs from 0 at pure noise to 1 at none."""
     start, end, progress = steering.start, steering.end, min(max(progress, 0), 1)
     if not start <= progress <= end:
         return 0.0

@@ -45,5 +45,5 @@ def select_layers(unet: UNetView, settings: AdapterSettings) -> list[str]:
 
 
 def optional_layers_in(names: Sequence[str]) -> dict[str, bool]:
-    """The settings that selected these layers."""
+    """Return the settings that selected these layers."""
     return {setting: bool(_matching([kind], names)) for setting, kind in _OPTIONAL.items()}

@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from .. import settings
-from . import commands, recipes
-from .train import train
+from . import commands
 
 _PICTURES, _ADAPTER = "A folder of pictures and captions.", "An adapter's .safetensors file."
 _MODEL = "An SDXL checkpoint in .safetensors, a diffusers folder, or a Hugging Face id."
@@ -38,7 +37,7 @@ class _Lines(argparse.Action):
 
 
 def _add_settings(parser: argparse.ArgumentParser, *groups: type[settings.Settings]) -> None:
-    """One that is not given is left out of the result, so that a recipe can give it."""
+    """Add the groups' options. One not given stays out of the result, so a recipe can give it."""
     if settings.DatasetSettings in groups:
         parser.add_argument("--recipe", type=Path, metavar="FILE", help=_RECIPE)
         parser.add_argument(
@@ -57,7 +56,8 @@ def _add_settings(parser: argparse.ArgumentParser, *groups: type[settings.Settin
                 options["choices"] = setting.choices
             else:
                 options.update(type=kind, metavar={int: "N", float: "X"}.get(kind, "TEXT"))
-            said += f" Default: {setting.shown_default}." * bool(setting.shown_default)
+            if setting.shown_default:
+                said += f" Default: {setting.shown_default}."
             name = "--" + setting.name.replace("_", "-")
             section.add_argument(name, help=said.replace("%", "%%"), **options)
 
@@ -75,13 +75,15 @@ def parser() -> argparse.ArgumentParser:
         return new
 
     job = "train an adapter on a folder of pictures"
-    add = (new := command(train, job, "--model MODEL --dataset DIR --output FILE")).add_argument
+    add = (
+        new := command(commands.train, job, "--model MODEL --dataset DIR --output FILE")
+    ).add_argument
     add("--model", help=_MODEL)
     add("--dataset", type=Path, metavar="DIR", help=_PICTURES)
     add("--output", type=Path, metavar="FILE", help=_OUTPUT)
     add("--validation", type=Path, metavar="DIR", help="Pictures to measure the loss on.")
     add("--adapter", type=Path, metavar="FILE", help="A finished adapter to train further.")
-    _add_settings(new, *recipes.GROUPS)
+    _add_settings(new, *settings.TRAINING_GROUPS)
 
     job = "show what would be trained from a folder"
     add = (new := command(commands.dataset, job, "DIR")).add_argument

@@ -1,17 +1,17 @@
-"""The commands other than `train`, and the checks that they share with it."""
+"""What each command does."""
 
 import argparse
 import json
 import os
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..diffusers.finding import find_model
+from ..diffusers.finding import check_model
 from ..errors import SBAError
-from ..files import write_whole
-from ..progress import say
+from ..files import check_new, write_new
+from ..progress import log
 from ..settings import (
+    TRAINING_SETTINGS,
     DatasetSettings,
     ExportSettings,
     InspectSettings,
@@ -26,10 +26,10 @@ if TYPE_CHECKING:
     from ..diffusers.backbone import DiffusersBackbone
 
 
-def with_recipe(
+def _with_recipe(
     args: argparse.Namespace, needed: Iterable[str], processes: int = 1
 ) -> argparse.Namespace:
-    """The recipe fills in what the command line leaves out."""
+    """Fill in from the recipe what the command line leaves out."""
     given = {name: value for name, value in vars(args).items() if value is not None}
     values = vars(args) | (read_recipe(args.recipe, processes) if args.recipe else {}) | given
     if missing := [name for name in needed if not values[name]]:
@@ -37,49 +37,64 @@ def with_recipe(
     return argparse.Namespace(**values)
 
 
-def model_loader(args: argparse.Namespace) -> "Callable[[], DiffusersBackbone]":
-    """A wrong name or a missing extra is told now, before anything slow."""
-    path, settings = find_model(args.model), ModelSettings.picked_from(vars(args))
-    name = Path(os.path.abspath(args.model)).name  # noqa: PTH100, as a link's target may be a hash
+def _model_loader(args: argparse.Namespace) -> "Callable[[], DiffusersBackbone]":
+    """Refuse a wrong name or a missing extra now, and return what downloads and loads the model."""
+    check_model(args.model)
+    settings = ModelSettings.picked_from(vars(args))
 
     def load() -> "DiffusersBackbone":
         from ..diffusers.backbone import DiffusersBackbone
 
-        return DiffusersBackbone.load(path, settings, name)
+        return DiffusersBackbone.load(args.model, settings)
 
     return load
 
 
-def check_suffix(output: Path, suffix: str) -> None:
-    if output.suffix != suffix:
-        raise SBAError(f"The output's name must end in {suffix}: {output}")
+def _rank_and_size() -> tuple[int, int]:
+    """Return this process's rank and the number of processes, as torchrun sets them."""
+    rank, size = os.environ.get("RANK", "0"), os.environ.get("WORLD_SIZE", "1")
+    if not (rank.isdecimal() and size.isdecimal() and int(rank) < int(size)):
+        raise SBAError(f"The environment's RANK {rank!r} does not go with WORLD_SIZE {size!r}.")
+    return int(rank), int(size)
 
 
-def taken(output: Path) -> SBAError:
-    return SBAError(f"{output} exists already. Choose another name, or delete it.")
+def train(given: argparse.Namespace) -> None:
+    from ..training.arguments import check_arguments
 
+    rank, size = _rank_and_size()
+    args = _with_recipe(given, ("model", "dataset", "output"), size)
+    settings = {name: value for name, value in vars(args).items() if name in TRAINING_SETTINGS}
+    datasets = args.dataset, args.regularisation, args.validation
+    check_arguments(
+        args.model, args.output, datasets=datasets, values=settings, rank=rank, processes=size
+    )
 
-def _check_new(outputs: Iterable[Path], suffix: str) -> None:
-    for output in outputs:
-        check_suffix(output, suffix)
-        if output.exists():
-            raise taken(output)
+    from ..training import train as training
+    from ..training.distributed import init_process_group
 
-
-def check_outside(paths: Iterable[Path | None], folders: Iterable[Path | None]) -> None:
-    from ..data.listing import is_within
-
-    datasets = [folder.resolve() for folder in folders if folder]
-    for path in filter(None, paths):
-        if is_within(path, datasets):
-            raise SBAError(f"{path} is among the pictures. Choose a place outside the dataset.")
+    with progress(shown=rank == 0) as listener, init_process_group(rank, size) as group:
+        result = training.train(
+            args.model,
+            args.dataset,
+            args.output,
+            adapter=args.adapter,
+            validation=args.validation,
+            regularisation=args.regularisation,
+            listener=listener,
+            group=group,
+            **settings,
+        )
+    if group.is_main:
+        print(result.summary)
 
 
 def dataset(given: argparse.Namespace) -> None:
     from ..data import report, sheet
     from ..data.folder import NothingToTrainError, read_dataset
+    from ..data.listing import check_outside
+    from ..drawing import check_drawing_path, save_drawing
 
-    args = with_recipe(given, ["dataset"])
+    args = _with_recipe(given, ["dataset"])
     settings = DatasetSettings.picked_from(vars(args))
     with progress() as listener:
         try:
@@ -91,9 +106,10 @@ def dataset(given: argparse.Namespace) -> None:
         crops = sheet.export_paths(dataset, args.export) if args.export else []
         written = args.sheet, *(path for _, path in crops)
         check_outside(written, [args.dataset, args.regularisation])
+        for path in filter(None, written):
+            check_drawing_path(path)
         if args.sheet:
-            args.sheet.parent.mkdir(parents=True, exist_ok=True)
-            sheet.contact_sheet(dataset, listener).save(args.sheet, "PNG", compress_level=1)
+            save_drawing(sheet.contact_sheet(dataset, listener), args.sheet)
         sheet.export(crops, listener)
     print(json.dumps(report.as_json(dataset)) if args.json else report.describe(dataset))
 
@@ -102,56 +118,58 @@ def inspect(args: argparse.Namespace) -> None:
     prompt = InspectSettings.picked_from(vars(args)).prompt
     if (prompt or args.picture) and not args.model:
         raise SBAError("--prompt and --picture need --model.")
-    load_model = args.model and model_loader(args)
+    load_model = args.model and _model_loader(args)
 
-    from .. import inspection
+    from ..adapter import inspection
     from ..adapter.file import load_adapter
+    from ..drawing import check_drawing_path, save_drawing
 
+    if args.picture:
+        check_drawing_path(args.picture)
     print(inspection.describe(adapter := load_adapter(args.adapter)))
     if load_model:
         picture, said = inspection.gates(adapter, load_model(), prompt)
         print(said)
         if args.picture:
-            args.picture.parent.mkdir(parents=True, exist_ok=True)
-            picture.save(args.picture, "PNG")
+            save_drawing(picture, args.picture)
 
 
 def sample(args: argparse.Namespace) -> None:
-    settings, steering = (
-        SampleSettings.picked_from(vars(args)),
-        SteerSettings.picked_from(vars(args)),
-    )
+    settings = SampleSettings.picked_from(vars(args))
+    steering = SteerSettings.picked_from(vars(args))
     strengths = args.strength or [1.0]
-    strengths *= len(args.adapter) if len(strengths) == 1 else 1
+    if len(strengths) == 1:
+        strengths *= len(args.adapter)
     if len(strengths) != len(args.adapter):
         raise SBAError("Give one --strength for all the adapters, or one for each.")
-    check_suffix(output := args.output, ".png")
-    paths = [output.with_stem(f"{output.stem}_{seed}") for seed in settings.seeds]
-    _check_new(paths := paths if len(paths) > 1 else [output], ".png")
-    load_model = model_loader(args)
+    paths = [output := args.output]
+    if settings.pictures > 1:
+        paths = [output.with_stem(f"{output.stem}_{seed}") for seed in settings.seeds]
+    for path in paths:
+        check_new(path, ".png")
+    load_model = _model_loader(args)
 
     from ..adapter.file import load_adapter
     from ..diffusers.pictures import pictures
-    from ..training.previews import png
+    from ..drawing import png
 
     adapters = [(load_adapter(path), s) for path, s in zip(args.adapter, strengths, strict=True)]
     backbone = load_model()
-    output.parent.mkdir(parents=True, exist_ok=True)
     with progress() as listener:
-        made = pictures(backbone, adapters, settings, steering, listener)
+        made = pictures(backbone, adapters, settings, steering, listener=listener)
         for picture, path in zip(made, paths, strict=True):
-            write_whole(path, png(picture))
-            say(listener, f"Saved {path}")
+            log(listener, f"Saved {write_new(path, png(picture))}")
 
 
 def export_lora(args: argparse.Namespace) -> None:
     settings = ExportSettings.picked_from(vars(args))
-    _check_new([args.output], ".safetensors")
-    load_model = model_loader(args)
+    check_new(args.output, ".safetensors")
+    load_model = _model_loader(args)
 
+    from ..adapter import lora_export
     from ..adapter.file import load_adapter
-    from ..lora import export
 
     adapter = load_adapter(args.adapter)
     with progress() as listener:
-        print(export.export_lora(load_model(), adapter, args.output, settings, listener))
+        _, report = lora_export.export_lora(load_model(), adapter, args.output, settings, listener)
+    print(report)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from ..progress import TRAINING, ConsoleBars, Listener, Progress
+from ..progress import ConsoleBars, Event, Listener, Progress, TrainingProgress
 
 
 class Stopped(KeyboardInterrupt):
@@ -15,7 +15,7 @@ class Stopped(KeyboardInterrupt):
 
 @contextmanager
 def progress(shown: bool = True) -> Iterator[Listener]:
-    """While training, a first Ctrl-C or SIGTERM waits for the step to end."""
+    """Yield a listener with bars. In training, a first Ctrl-C or SIGTERM waits for the step."""
     bars, signals, raised, training = ConsoleBars(), list[int](), False, False
 
     def stop() -> None:
@@ -29,11 +29,12 @@ def progress(shown: bool = True) -> Iterator[Listener]:
         if signals.count(signal.SIGINT) > 1 or not (training or raised):
             stop()
 
-    def listener(report: Progress) -> None:
+    def listener(event: Event) -> None:
         nonlocal training
-        training = report.phase == TRAINING if report.phase else training
+        if isinstance(event, Progress):
+            training = isinstance(event, TrainingProgress)
         if shown:
-            bars(report)
+            bars(event)
         if signals and not raised:
             stop()
 

@@ -13,7 +13,7 @@ Size = tuple[int, int]  # width, height
 
 @cache
 def _largest_grids(cells: int) -> list[Size]:
-    """The grids of at most `cells` cells that could not grow by a row and a column."""
+    """List the grids of at most `cells` cells that could not grow by a row and a column."""
     sides = range(1, math.isqrt(_MAX_ASPECT * cells) + 1)
     return [
         (w, h)
@@ -24,7 +24,7 @@ def _largest_grids(cells: int) -> list[Size]:
 
 @lru_cache(maxsize=4096)
 def choose_bucket(original: Size, resolution: int) -> Size:
-    """Of the largest sizes in multiples of 64 that fit the area, the one that crops least."""
+    """Choose, of the largest sizes in multiples of 64 within the area, the one cropping least."""
     width, height = original
     w, h = min(
         _largest_grids(min(resolution**2, width * height) // STEP**2),
@@ -34,7 +34,7 @@ def choose_bucket(original: Size, resolution: int) -> Size:
 
 
 def centre_box(extent: tuple[float, float], shape: Size) -> tuple[float, float, float, float]:
-    """Left, top, right and bottom of the largest centred part that has the shape."""
+    """Return left, top, right and bottom of the largest centred part that has the shape."""
     width, height = extent
     w, h = min(width, height * shape[0] / shape[1]), min(height, width * shape[1] / shape[0])
     return (width - w) / 2, (height - h) / 2, (width + w) / 2, (height + h) / 2

@@ -22,7 +22,7 @@ _GARBLED = re.compile("[^\x00-\x7f\u2013-\u2026«»\xa0]{3}|[\x01-\x08ƒ]")
 def read_text(file: File, limit: int) -> str:
     with file.open(limit) as opened:
         data = opened.read(limit)
-    # The first that decodes. Left to rank them, the library garbles UTF-8 with tags such as >_<.
+    # Take the first that decodes: charset_normalizer's ranking garbles UTF-8 with tags like >_<.
     readings = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=1e9)
     text = min(readings, key=lambda reading: _ENCODINGS.index(reading.encoding), default=None)
     if text is None or (text.encoding == "cp1252" and _GARBLED.search(str(text))):
@@ -31,13 +31,13 @@ def read_text(file: File, limit: int) -> str:
 
 
 def tidy(text: str) -> str:
-    """On one line, and without the escapes that taggers put before brackets."""
+    """Put the text on one line, without the escapes that taggers put before brackets."""
     plain = re.sub(r"\\([()])", r"\1", _INVISIBLE.sub("", text))
     return " ".join(unicodedata.normalize("NFC", plain).split())
 
 
 def with_trigger(caption: str, trigger: str) -> str:
-    """The caption with the trigger early enough for the pooled vector, and so for the gates."""
+    """Put the trigger early enough in the caption for the pooled vector, and so the gates."""
     if not trigger:
         return caption
     word = re.escape(trigger)
@@ -50,15 +50,15 @@ def with_trigger(caption: str, trigger: str) -> str:
 
 
 def variants(caption: str, trigger: str, settings: DatasetSettings, count: int) -> list[str]:
-    """Up to `count` wordings. They follow from the caption alone, so that they stay cached."""
+    """Return up to `count` variants. They follow from the caption alone, so they stay cached."""
     if not (settings.shuffle_tags or settings.tag_dropout):
         return [with_trigger(caption, trigger)]
     tags = [tag.strip() for tag in caption.split(",") if tag.strip()]
     kept, free = tags[: settings.keep_tags], tags[settings.keep_tags :]
-    rng, wordings = Random(caption), []
+    rng, caption_variants = Random(caption), []
     for _ in range(min(count, settings.caption_variants)):
         chosen = [tag for tag in free if rng.random() >= settings.tag_dropout]
         if settings.shuffle_tags:
             rng.shuffle(chosen)
-        wordings.append(with_trigger(", ".join(kept + chosen), trigger))
-    return wordings
+        caption_variants.append(with_trigger(", ".join(kept + chosen), trigger))
+    return caption_variants

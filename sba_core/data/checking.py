@@ -9,12 +9,12 @@ from typing import BinaryIO, NamedTuple
 
 from blake3 import blake3
 
-from ..ahead import work_through
 from ..errors import SBAError
+from ..prefetch import prefetch_map
 from ..progress import Listener
 from . import images
+from .cache import DiskCache, key_of
 from .listing import File, is_settled, stamp_of
-from .store import Store, key_of
 
 _LOOK = (12, 12)
 
@@ -41,18 +41,19 @@ def _examine(file: BinaryIO, digest: str) -> Facts:
     picture = images.decode(file, _LOOK, crop=False)
     transparent = picture.alpha is not None and min(picture.alpha.tobytes()) < 255
     black, look = max(picture.on("black").tobytes()) < 2, picture.on("white").tobytes().hex()
-    return Facts(digest, *picture.original, picture.orientation, transparent, black, look)
+    size, orientation = picture.original, picture.orientation
+    return Facts(digest, *size, orientation, transparent=transparent, black=black, look=look)
 
 
 def check(
-    folder: Path, files: Sequence[File], store: Store, listener: Listener
+    folder: Path, files: Sequence[File], cache: DiskCache, listener: Listener
 ) -> dict[str, Facts | str]:
-    """By name, each file's facts, or why it cannot be read.
+    """Return, by name, each file's facts or why it cannot be read.
 
     A file whose stamp is known is not opened, and one whose bytes are known is not decoded.
     """
     key, started = key_of("facts", str(folder.resolve())), time.time_ns()
-    remembered = [(tuple(s), Facts(*facts)) for s, facts in json.loads(store.get(key) or "[]")]
+    remembered = [(tuple(s), Facts(*facts)) for s, facts in json.loads(cache.get(key) or "[]")]
     by_stamp, by_digest = dict(remembered), {facts.digest: facts for _, facts in remembered}
     # A file written just now could change again without its stamp changing.
     stamps = {
@@ -78,9 +79,9 @@ def check(
     try:
         with images.refusing_truncation():
             unknown = [file for file in files if file.name not in found]
-            work_through("Checking pictures", unknown, read, note, listener)
+            prefetch_map("Checking pictures", unknown, prepare=read, finish=note, listener=listener)
     finally:  # a cancelled check keeps its work
         good = {name: facts for name, facts in found.items() if isinstance(facts, Facts)}
         if any(by_stamp.get(stamps[name]) != facts for name, facts in good.items()):
-            store.put(key, json.dumps([(stamps[name], good[name]) for name in good]).encode())
+            cache.put(key, json.dumps([(stamps[name], good[name]) for name in good]).encode())
     return found

@@ -9,10 +9,10 @@ from ..errors import SBAError
 from ..settings import DatasetSettings
 from . import images
 from .buckets import Framing, Size
+from .cache import DiskCache
 from .captions import with_trigger
 from .checking import content_digest
 from .listing import File, Skipped
-from .store import Store
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Example:
         return mask.digest, mask.orientation, mask is self.picture, self.framing.bucket
 
     def crop(self, size: Size | None = None) -> Crop:
-        """At the bucket's size, or at another of the same shape."""
+        """Decode and crop the picture, at the bucket's size or at another of the same shape."""
         size = size or self.framing.bucket
         picture = self.picture.decode(size)
         if self.mask is None or self.mask is self.picture:
@@ -81,13 +81,13 @@ class Dataset:
     skipped: tuple[Skipped, ...]
     remarks: dict[str, list[str]]  # something that the user should know -> the files concerned
     settings: DatasetSettings
-    store: Store
+    cache: DiskCache
 
     @property
     def everything(self) -> tuple[Example, ...]:
         return self.examples + self.regularisation
 
     def plain(self) -> "Dataset":
-        """To measure a loss on: each picture as it is, with its whole caption."""
+        """Return a copy to measure a loss on: each picture as it is, with its whole caption."""
         settings = replace(self.settings, flip=False, shuffle_tags=False, tag_dropout=0.0)
         return replace(self, regularisation=(), settings=settings)

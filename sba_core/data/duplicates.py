@@ -12,7 +12,7 @@ _TOLERANCE = 0.03  # of a picture's contrast, at every point
 
 
 def duplicates(examples: Sequence[Example]) -> list[list[str]]:
-    """Groups of names. To stay linear, each is compared with those of nearest brightness."""
+    """Group the names of like pictures. To stay linear, each meets those nearest in brightness."""
     names = defaultdict(list)
     for example in examples:
         names[example.look].append(example.name)
@@ -26,7 +26,7 @@ def duplicates(examples: Sequence[Example]) -> list[list[str]]:
 
     follows = list(range(len(looks)))  # alike looks lead to the same one
 
-    def leader(index: int) -> int:
+    def root(index: int) -> int:
         while follows[index] != index:
             follows[index] = follows[follows[index]]
             index = follows[index]
@@ -35,8 +35,8 @@ def duplicates(examples: Sequence[Example]) -> list[list[str]]:
     for gap in range(1, min(_NEIGHBOURS + 1, len(looks))):
         alike = np.abs(looks[gap:] - looks[:-gap]).max(1) <= allowed[gap:]
         for index in np.flatnonzero(alike).tolist():
-            follows[leader(index + gap)] = leader(index)
+            follows[root(index + gap)] = root(index)
     merged: dict[int, list[str]] = defaultdict(list)
     for index, group in enumerate(order):
-        merged[leader(index)] += groups[group]
+        merged[root(index)] += groups[group]
     return sorted(sorted(group) for group in merged.values() if len(group) > 1)

@@ -10,11 +10,11 @@ from ..progress import Listener, ignore
 from ..settings import DatasetSettings
 from . import captions, images
 from .buckets import STEP, Framing, choose_bucket
+from .cache import DiskCache
 from .checking import Facts, check
 from .dataset import CheckedImage, Dataset, Example
 from .layout import Layout, is_kohya_project, place_of, suffix_of
 from .listing import File, Roots, Skipped, is_within, list_folder
-from .store import Store
 
 MAX_EPOCH = 2_000_000  # pictures times their repeats
 _SAME_SHAPE = 0.02  # between the aspect ratios of a picture and its mask
@@ -33,13 +33,13 @@ def read_dataset(
     listener: Listener = ignore,
     regularisation: Path | None = None,
     roots: Roots = None,
-    store: Store | None = None,
+    cache: DiskCache | None = None,
 ) -> Dataset:
     """Check every picture, so that bad ones are named now. Nothing is written in the folders."""
-    store, top = store or Store(), folder.resolve()
-    if is_within(store.folder, [each.resolve() for each in (folder, regularisation) if each]):
+    cache, top = cache or DiskCache(), folder.resolve()
+    if is_within(cache.folder, [each.resolve() for each in (folder, regularisation) if each]):
         raise SBAError(
-            f"The cache, {store.folder}, lies inside the dataset. Choose a folder of pictures, "
+            f"The cache, {cache.folder}, lies inside the dataset. Choose a folder of pictures, "
             "or set the environment variable SBA_CACHE_DIR to a folder elsewhere."
         )
     files, skipped = list_folder(folder, roots)
@@ -47,7 +47,8 @@ def read_dataset(
     if is_kohya_project(files):
         files, others = _without(files, "reg/")
         files, samples = _without(files, "model/sample/")
-        skipped += [Skipped("model/sample", "kohya's own sample pictures")] * bool(samples)
+        if samples:
+            skipped.append(Skipped("model/sample", "kohya's own sample pictures"))
     if regularisation:
         if top.is_relative_to(other := regularisation.resolve()):
             raise SBAError("The regularisation folder holds the dataset itself. Choose another.")
@@ -59,12 +60,12 @@ def read_dataset(
         others, more = list_folder(regularisation, roots, prefix)
         skipped += more
 
-    reader = _Reader(settings, store, listener, skipped)
-    with store.in_use():
+    reader = _Reader(settings, cache, listener, skipped)
+    with cache.in_use():
         examples = reader.read(top, files, [top.name], captions.tidy(settings.trigger))
-        regularising = reader.read(regularisation or top / "reg", others, [], "")
+        regularising = reader.read(regularisation or top / "reg", others, above=[], trigger="")
     named = tuple(dict.fromkeys(skipped))
-    dataset = Dataset(examples, regularising, named, reader.remarks, settings, store)
+    dataset = Dataset(examples, regularising, named, reader.remarks, settings=settings, cache=cache)
     if not examples:
         raise NothingToTrainError(_nothing_in(top, files, skipped), dataset)
     if regularisation and not regularising:
@@ -79,17 +80,17 @@ def read_dataset(
 
 
 def _without(files: Sequence[File], prefix: str) -> tuple[list[File], list[File]]:
-    """The files outside a subfolder, and those inside it."""
-    parts: tuple[list[File], list[File]] = [], []
-    for file in files:
-        parts[file.name.lower().startswith(prefix.lower())].append(file)
-    return parts
+    """Split the files into those outside a subfolder and those inside it."""
+    outside = [file for file in files if not file.name.lower().startswith(prefix.lower())]
+    inside = [file for file in files if file.name.lower().startswith(prefix.lower())]
+    return outside, inside
 
 
 def _nothing_in(folder: Path, files: Sequence[File], skipped: Sequence[Skipped]) -> str:
     if skipped:
         state = " ".join(f"{file}: {reason}." for file, reason in skipped[:_NAMED])
-        state += f" And {len(skipped) - _NAMED} more." * (len(skipped) > _NAMED)
+        if len(skipped) > _NAMED:
+            state += f" And {len(skipped) - _NAMED} more."
     else:
         kinds = Counter(suffix_of(file.name) or "no extension" for file in files).most_common(5)
         found = ", ".join(f"{count} {kind}" for kind, count in kinds)
@@ -102,19 +103,23 @@ class _Reader:
     """Turns files into examples, and collects what there is to say about the rest."""
 
     def __init__(
-        self, settings: DatasetSettings, store: Store, listener: Listener, skipped: list[Skipped]
+        self,
+        settings: DatasetSettings,
+        cache: DiskCache,
+        listener: Listener,
+        skipped: list[Skipped],
     ) -> None:
-        self._settings, self._store, self._listener = settings, store, listener
+        self._settings, self._cache, self._listener = settings, cache, listener
         self._skipped = skipped
         self.remarks: dict[str, list[str]] = defaultdict(list)
 
     def read(
         self, folder: Path, files: Sequence[File], above: list[str], trigger: str
     ) -> tuple[Example, ...]:
-        """`above` names the folder that the files' names start from, if that name counts."""
+        """Make the examples. `above` names the folder that names start from, if that counts."""
         layout, use_masks = Layout(files), self._settings.masks != "off"
         masks = {p.name: m for p in layout.pictures if use_masks and (m := layout.mask_of(p))}
-        facts = check(folder, [*layout.pictures, *masks.values()], self._store, self._listener)
+        facts = check(folder, [*layout.pictures, *masks.values()], self._cache, self._listener)
         self._skipped += layout.skipped
         examples = []
         for file in layout.pictures:
@@ -130,12 +135,17 @@ class _Reader:
                 continue
             size = found.width, found.height
             framing = Framing(size, choose_bucket(size, self._settings.resolution))
-            said = text or place.subject or ("" if trigger else place.folder)
-            examples.append(
-                Example(
-                    picture, mask, framing, said, trigger, place.repeats, bool(text), found.look
-                )
+            example = Example(
+                picture=picture,
+                mask=mask,
+                framing=framing,
+                text=text or place.subject or ("" if trigger else place.folder),
+                trigger=trigger,
+                repeats=place.repeats,
+                captioned=bool(text),
+                look=found.look,
             )
+            examples.append(example)
         self.remarks["Caption files used instead of a table's row"] += layout.overruled
         for name in layout.unused:
             wanted = suffix_of(name) in (*captions.SUFFIXES, *images.SUFFIXES)
@@ -143,21 +153,21 @@ class _Reader:
         return tuple(examples)
 
     def _mask(self, file: File, mask: Facts | str, picture: Facts) -> CheckedImage:
-        """It turns with its picture, unless its own EXIF or its shape says otherwise."""
+        """Check a mask. It turns with its picture, unless its EXIF or shape says otherwise."""
         if isinstance(mask, str):
             raise SBAError(f"its mask {file.name} is {mask}")
         if mask.black:
             raise SBAError(f"its mask {file.name} is all black; paint what to learn in white")
 
-        def fits(orientation: int) -> bool:
+        def same_shape(orientation: int) -> bool:
             width, height = images.turned((mask.width, mask.height), orientation)
             return abs(math.log(width * picture.height / (height * picture.width))) < _SAME_SHAPE
 
-        if mask.orientation == 1 != picture.orientation and fits(picture.orientation):
-            if fits(1):
+        if mask.orientation == 1 != picture.orientation and same_shape(picture.orientation):
+            if same_shape(1):
                 self.remarks["Masks turned with their photos, to check by eye"].append(file.name)
             return CheckedImage(file, mask.digest, picture.orientation)
-        if fits(1):
+        if same_shape(1):
             return CheckedImage(file, mask.digest, mask.orientation)
         raise SBAError(
             f"its mask {file.name} is {mask.width}x{mask.height}, which is not the shape of its "

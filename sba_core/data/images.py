@@ -60,7 +60,7 @@ def _formats() -> list[str]:
 
 @contextmanager
 def refusing_truncation() -> Iterator[None]:
-    """Other node packs tell Pillow, for the whole process, to fill a cut-off picture with grey."""
+    """Refuse cut-off pictures. Other packs tell Pillow, process-wide, to fill them with grey."""
     before, ImageFile.LOAD_TRUNCATED_IMAGES = ImageFile.LOAD_TRUNCATED_IMAGES, False
     try:
         yield
@@ -69,7 +69,7 @@ def refusing_truncation() -> Iterator[None]:
 
 
 def decode(file: BinaryIO, size: Size, crop: bool = True, orientation: int = 0) -> Picture:
-    """The picture at `size`, cropped around its centre or else stretched.
+    """Decode the picture at `size`, cropped around its centre or else stretched.
 
     An `orientation` overrules the file's own. An `SBAError` says why it cannot be read.
     """
@@ -97,7 +97,7 @@ def _why_unknown(start: bytes) -> str:
 
 
 def _scaled(stored: Image.Image, size: Size, crop: bool, orientation: int) -> Picture:
-    """Scales first, so that turning and colour management touch few pixels."""
+    """Scale, turn and convert to sRGB. Scaling is first, so that the rest touch few pixels."""
     whole, drafted = stored.size, None
     if stored.format in ("JPEG", "MPO"):  # these decode at a fraction of their size
         w, h = turned(size, orientation or _orientation(stored))
@@ -130,7 +130,7 @@ def _orientation(image: Image.Image) -> int:
 
 
 def _in_8_bits(image: Image.Image) -> Image.Image:
-    """As L, LA, RGB, RGBA or CMYK."""
+    """Convert to L, LA, RGB, RGBA or CMYK."""
     transparent = image.has_transparency_data
     if image.mode.startswith(("I", "F")):  # a plain conversion clips these to white or to black
         scale = 255 if image.mode == "F" else 1 / 257
@@ -139,13 +139,14 @@ def _in_8_bits(image: Image.Image) -> Image.Image:
             grey.putalpha(image.convert("RGBA").getchannel("A"))
         return grey
     mode = {"1": "L", "L": "L", "LA": "L", "CMYK": "CMYK"}.get(image.mode, "RGB")
-    mode += "A" * transparent
+    if transparent:
+        mode += "A"
     return image if image.mode == mode else image.convert(mode)
 
 
 @lru_cache(maxsize=16)
 def _to_srgb(profile: bytes | None, mode: str) -> Any:
-    """Viewers ignore a profile that is broken or for another kind of picture, as editors leave."""
+    """Return a transform to sRGB. Like viewers, skip a broken or wrong profile an editor left."""
     if profile:
         with suppress(ImageCms.PyCMSError):
             srgb = ImageCms.createProfile("sRGB")

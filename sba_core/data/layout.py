@@ -26,7 +26,7 @@ class Place(NamedTuple):
 
 
 def place_of(folders: Sequence[str]) -> Place:
-    """From the folders above a picture, outermost first. The nearest number counts."""
+    """Read the folders above a picture, given outermost first. The nearest number counts."""
     named = next((name for name in reversed(folders) if name.lower() not in _ROLES), "")
     for name in reversed(folders):
         if (match := _REPEATS.fullmatch(name)) and int(match[1]) <= MAX_REPEATS:
@@ -35,7 +35,7 @@ def place_of(folders: Sequence[str]) -> Place:
 
 
 def is_kohya_project(files: Iterable[File]) -> bool:
-    """kohya's GUI puts `img/10_name` beside `reg`, and its own samples under `model`."""
+    """Detect kohya's GUI's layout: `img/10_name` beside `reg`, and its samples under `model`."""
     return any(re.match(r"img/[0-9]+_[^/]*/", file.name, re.IGNORECASE) for file in files)
 
 
@@ -48,7 +48,7 @@ def _loosely(name: str) -> str:
 
 
 class Layout:
-    """Looks only among the listed files, so no name in a table can lead anywhere else."""
+    """Finds captions and masks among the listed files only, so no table can lead elsewhere."""
 
     def __init__(self, files: Sequence[File]) -> None:
         self._exact = {file.name: file for file in files}
@@ -119,7 +119,7 @@ class Layout:
         return self._beside(picture, [f"{_MASK}.png"])
 
     def caption_of(self, picture: File) -> str:
-        """Empty if it has none. An `SBAError` if it has one that cannot be read."""
+        """Return its caption, or "" if it has none. Raise `SBAError` if that is unreadable."""
         text, row = "", self._rows.get(picture.name, "")
         if file := self._beside(picture, captions.SUFFIXES):
             try:

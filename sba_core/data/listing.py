@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import islice
@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from ..errors import SBAError
-from .store import CLOCK_TICK, key_of
+from .cache import CLOCK_TICK, key_of
 
 MAX_FILES = 200_000
 MAX_DEPTH = 32
@@ -27,12 +27,12 @@ class Skipped(NamedTuple):
 
 
 def is_listed(name: str) -> bool:
-    """False for what systems and other trainers leave beside pictures."""
+    """Whether to list a name: not what systems and other trainers leave beside pictures."""
     return not (name.startswith(".") or name.lower() in _LITTER or name.lower().endswith(".npz"))
 
 
 def is_within(path: Path | str, roots: Roots) -> bool:
-    """Through `..`, links and Windows' junctions."""
+    """Whether the path lies under a root, after following `..`, links and Windows' junctions."""
     return roots is None or any(map(Path(os.path.realpath(path)).is_relative_to, roots))
 
 
@@ -44,7 +44,7 @@ class File:
 
     @contextmanager
     def open(self, limit: int) -> Iterator[BinaryIO]:
-        """The only way that a dataset's file is read. `limit` is in bytes."""
+        """Open it, if it has at most `limit` bytes. No dataset file is read in another way."""
         if not is_within(self.path, self.roots):
             raise SBAError(_OUTSIDE)
         try:
@@ -57,7 +57,7 @@ class File:
 
 
 def stamp_of(path: Path) -> tuple[int, ...]:
-    """Changes when the file does. Empty once it is gone."""
+    """Return numbers that change when the file does, or none once it is gone."""
     with suppress(OSError):
         stat = path.stat()
         return stat.st_mtime_ns, stat.st_ctime_ns, stat.st_size, stat.st_ino
@@ -65,7 +65,7 @@ def stamp_of(path: Path) -> tuple[int, ...]:
 
 
 def is_settled(stamp: tuple[int, ...], now: int) -> bool:
-    """Until then, the file could change again and keep its stamp."""
+    """Whether the stamp is old enough that the file could not change again and keep it."""
     return all(abs(now - changed) > CLOCK_TICK for changed in stamp[:2])
 
 
@@ -75,7 +75,7 @@ class Listing(NamedTuple):
 
 
 def list_folder(folder: Path, roots: Roots = None, prefix: str = "") -> Listing:
-    """Sorted by name. Links are followed, and each real folder is read once."""
+    """List the files, sorted by name. Links are followed, and each real folder is read once."""
     if not folder.is_dir():
         raise SBAError(f"The dataset folder {folder} does not exist.")
     top = folder.resolve()
@@ -117,6 +117,14 @@ def list_folder(folder: Path, roots: Roots = None, prefix: str = "") -> Listing:
 
 
 def fingerprint(folder: Path, roots: Roots = None) -> str:
-    """Changes when a file in the folder is added, removed or edited."""
+    """Return a hash that changes when a file in the folder is added, removed or edited."""
     files, skipped = list_folder(folder, roots)
     return key_of([(file.name, stamp_of(file.path)) for file in files], skipped)
+
+
+def check_outside(paths: Iterable[Path | None], datasets: Iterable[Path | None]) -> None:
+    """Refuse to write among a dataset's pictures."""
+    folders = [folder.resolve() for folder in datasets if folder]
+    for path in filter(None, paths):
+        if is_within(path, folders):
+            raise SBAError(f"{path} is among the pictures. Choose a place outside the dataset.")

@@ -12,7 +12,7 @@ _NAMED = 8
 
 
 def _some(names: Sequence[str], separator: str = ", ") -> str:
-    more = f" and {len(names) - _NAMED} more" * (len(names) > _NAMED)
+    more = f" and {len(names) - _NAMED} more" if len(names) > _NAMED else ""
     return separator.join(names[:_NAMED]) + more
 
 
@@ -21,7 +21,7 @@ def _tally(kinds: Iterable[str]) -> str:
 
 
 def describe(dataset: Dataset) -> str:
-    """A line appears only when it has something to say. Every skipped file has its own."""
+    """Write the report: only lines with something to say, and one for every skipped file."""
     examples, everything = dataset.examples, dataset.everything
     lines = [f"Pictures: {len(examples)}"]
     if dataset.regularisation:

@@ -26,7 +26,7 @@ class Row(NamedTuple):
 
 
 def read_table(file: File) -> Iterator[Row]:
-    """Raises an `SBAError` at once if no row can be read."""
+    """Return the table's rows. Raise an `SBAError` at once if no row can be read."""
     if file.name.lower().endswith(".parquet"):
         raise SBAError("in Parquet, which is not read; save it as metadata.csv")
     text = captions.read_text(file, MAX_BYTES)

@@ -9,8 +9,8 @@ from torch import nn
 
 from ..adapter.stacked import UNetAdapter
 from ..errors import SBAError
-from ..frozen.layers import speed_up
-from ..optim.recipe import make_optimizer
+from ..memory.layers.patching import speed_up
+from ..optim.factory import make_optimizer
 from ..settings import AdapterSettings, SteerSettings, TrainSettings
 from .handle import Handle
 from .unet import uncompiled, view_of
@@ -36,13 +36,18 @@ def inject_sba_into_diffusers_unet(
     num_bases: int = AdapterSettings.num_bases,
     inject_into_ffn: bool = AdapterSettings.inject_into_ffn,
     inject_into_resnet: bool = AdapterSettings.inject_into_resnet,
+    *,
+    faster_layers: bool = True,
 ) -> UNetAdapter:
-    """Freeze the UNet, speed up its backward, attach a new adapter and return it."""
+    """Freeze the UNet, attach a new adapter and return it.
+
+    With `faster_layers`, the frozen layers also keep less for backward and run it faster.
+    """
     settings = AdapterSettings(rank, num_bases, inject_into_ffn, inject_into_resnet)
     view = view_of(unet)
     adapter = UNetAdapter.create(view, settings)
     injected = vars(view.module).setdefault(_INJECTED, _Injected())
-    if not injected.adapters:
+    if faster_layers and not injected.adapters:
         speed_up(injected.undo, view.module)
     for p in view.module.parameters():
         injected.undo.callback(p.requires_grad_, p.requires_grad)
@@ -61,8 +66,11 @@ def remove_sba_from_diffusers_unet(unet: nn.Module) -> None:
 def configure_sba_optimizer(
     unet: nn.Module, lr: float = TrainSettings.lr, lr_gate: float = TrainSettings.lr_gate
 ) -> torch.optim.Optimizer:
-    """Adalite with the adapter preset, over the adapters injected into this UNet."""
-    return make_optimizer(_injected(unet).adapters, TrainSettings(lr=lr, lr_gate=lr_gate))
+    """Build Adalite with the adapter preset, over the adapters injected into this UNet."""
+    adapters = _injected(unet).adapters
+    factors = [p for adapter in adapters for p in adapter.factors]
+    gates = [p for adapter in adapters for p in adapter.gates]
+    return make_optimizer(factors, gates, TrainSettings(lr=lr, lr_gate=lr_gate))
 
 
 def apply_adapter(

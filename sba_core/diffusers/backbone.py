@@ -2,8 +2,9 @@
 
 import gc
 import json
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+import os
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cached_property
 from operator import attrgetter
 from pathlib import Path
@@ -11,17 +12,18 @@ from typing import Any
 
 import psutil
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..adapter.attachment import Attachment
 from ..adapter.stacked import UNetAdapter
-from ..frozen.weights import lend
+from ..memory.weights import load_frozen_weights
+from ..model import sampler
+from ..model.backbone import Sampling, Text, time_mlp
+from ..model.hashing import WeightHash, hash_weights
+from ..model.noise import NoiseSchedule
 from ..settings import ModelSettings
-from ..training import euler
-from ..training.backbone import Sampling, Text, time_mlp
-from ..training.identity import Identity, identity
-from ..training.objective import NoiseSchedule
 from .dtypes import dtypes_for
+from .finding import find_model
 from .loading import load_pipeline
 from .unet import view_of
 
@@ -30,8 +32,12 @@ _RESERVE = 500_000_000  # bytes of a card, for the desktop and for kernels not y
 
 
 def _named_weights(encoder: Any) -> dict[str, Tensor]:
-    """By the same names in every release of transformers."""
+    """Return a text encoder's weights, by the same names in every release of transformers."""
     return {name.removeprefix("text_model."): p for name, p in encoder.named_parameters()}
+
+
+def _best_device() -> torch.device:
+    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 
 
 class DiffusersBackbone:
@@ -44,6 +50,7 @@ class DiffusersBackbone:
         self._unet = pipeline.unet.requires_grad_(False)
         self.name, self.unet = name, view_of(self._unet)
         self.device, self.dtype = device, dtype or self._unet.dtype
+        self.patch_hashes: dict[str, WeightHash] = {}
         scheduler = pipeline.scheduler
         kind = scheduler.config.get("prediction_type")
         alphas = getattr(scheduler, "alphas_cumprod", None)
@@ -59,30 +66,45 @@ class DiffusersBackbone:
         self._pads = [pipeline.tokenizer.pad_token_id, pipeline.tokenizer_2.pad_token_id]
 
     @classmethod
-    def load(cls, path: Path, settings: ModelSettings, name: str = "") -> "DiffusersBackbone":
-        device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    def load(cls, model: str | os.PathLike[str], settings: ModelSettings) -> "DiffusersBackbone":
+        """Load a checkpoint, a diffusers folder or a Hugging Face id, for the best device."""
+        device = _best_device()
         dtypes = dtypes_for(settings, device)
-        return cls(load_pipeline(path, dtypes.weights), device, name or path.name, dtypes.compute)
+        name = Path(os.path.abspath(model)).name  # noqa: PTH100, as a link's target may be a hash
+        return cls(load_pipeline(find_model(model), dtypes.weights), device, name, dtypes.compute)
+
+    @classmethod
+    @contextmanager
+    def borrowing(cls, pipeline: Any) -> Iterator["DiffusersBackbone"]:
+        """Use a caller's pipeline, and leave each of its parts as it was found."""
+        view_of(pipeline.unet)  # which refuses any model but SDXL
+        with ExitStack() as undo:
+            for part in (pipeline.vae, pipeline.text_encoder, pipeline.text_encoder_2):
+                undo.callback(nn.Module.to, part, part.device, part.dtype)
+            for p in pipeline.unet.parameters():
+                undo.callback(p.requires_grad_, p.requires_grad)
+            device = pipeline.unet.device
+            yield cls(pipeline, _best_device() if device.type == "cpu" else device)
 
     @property
     def usual_side(self) -> int:
         return 8 * (self._unet.config.sample_size or 128)
 
     @cached_property
-    def unet_identity(self) -> Identity:
-        return identity("diffusers", self._unet.state_dict())
+    def unet_hash(self) -> WeightHash:
+        return hash_weights("diffusers", self._unet.state_dict())
 
     @cached_property
-    def vae_identity(self) -> Identity:
+    def vae_hash(self) -> WeightHash:
         unseen = attrgetter("scaling_factor", "norm_num_groups", "act_fn")  # in the weights
-        return identity("diffusers", self._vae.state_dict(), unseen(self._vae.config))
+        return hash_weights("diffusers", self._vae.state_dict(), unseen(self._vae.config))
 
     @cached_property
-    def clip_identity(self) -> Identity:
+    def clip_hash(self) -> WeightHash:
         unseen = attrgetter("hidden_act", "num_attention_heads", "eos_token_id")  # in the weights
         encoders = [(_named_weights(encoder), unseen(encoder.config)) for encoder in self._encoders]
         vocabulary = json.dumps(self._tokenizer.get_vocab(), sort_keys=True)
-        return identity("diffusers", encoders, vocabulary, self._pads)
+        return hash_weights("diffusers", encoders, vocabulary, self._pads)
 
     def _load_only(self, *parts: Any) -> None:
         """Put these on the device, and the other encoders off it. A move visits every weight."""
@@ -119,7 +141,7 @@ class DiffusersBackbone:
         with torch.no_grad():
             return Text(*(part.cpu() for part in self.encode_text(prompt)))
 
-    def paint(
+    def sample_image(
         self,
         adapter: UNetAdapter | None,
         positive: Text,
@@ -129,21 +151,23 @@ class DiffusersBackbone:
     ) -> Tensor:
         self._load_only()
         with ExitStack() as undo:
-            lend(undo, self.unet, self.device, self.dtype)
+            load_frozen_weights(undo, self.unet, self.device, self.dtype)
             if adapter and adapter.acts_on(positive.context):
                 undo.enter_context(Attachment(adapter.to(self.device), self.unet))
-            latent = euler.sample(self, positive, negative, how, lambda _: tick())
+            latent = sampler.sample(self, positive, negative, how, seen=lambda _: tick())
         self._load_only(self._vae)
         with torch.no_grad():
             image = self._vae.decode(latent / self._vae.config.scaling_factor)
         return (image.sample[0].permute(1, 2, 0) / 2 + 0.5).clamp(0, 1)
 
-    def make_room(self) -> int:
-        self._vae.cpu()
-        self._encoders, self._loaded = [], []
-        gc.collect()
+    def free_memory(self, keep_encoders: bool = False) -> int:
+        self._load_only()
+        if self._encoders and not keep_encoders:
+            self._encoders = []
+            gc.collect()
         if self.device.type not in ("cuda", "xpu"):  # the others share the system's memory
-            return psutil.virtual_memory().available
+            to_be_freed = sum(p.nbytes for part in self._encoders for p in part.parameters())
+            return psutil.virtual_memory().available + to_be_freed
         backend = torch.get_device_module(self.device)
         backend.empty_cache()
         return backend.mem_get_info(self.device)[0] - _RESERVE

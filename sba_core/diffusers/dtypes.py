@@ -21,7 +21,7 @@ class Dtypes(NamedTuple):
 
 
 def _best_on(device: torch.device) -> torch.dtype:
-    """The narrowest format that the device computes in well, and of the two halves bf16."""
+    """Return the narrowest format that the device computes in well, and bf16 before fp16."""
     if device.type != "cuda":
         return torch.float32 if device.type == "cpu" else torch.float16
     card = torch.cuda.get_device_properties(device)
@@ -33,7 +33,7 @@ def _best_on(device: torch.device) -> torch.dtype:
 
 
 def dtypes_for(settings: ModelSettings, device: torch.device) -> Dtypes:
-    """A card that has to compute in fp32 still stores fp16, as SDXL would not fit it otherwise."""
+    """Choose the dtypes. A card that must compute in fp32 stores fp16, or SDXL would not fit."""
     if settings.dtype != "auto":
         chosen = getattr(torch, DTYPES[settings.dtype])
         return Dtypes(chosen, chosen)

@@ -1,32 +1,33 @@
 """What a model's name on the command line stands for: a file, a folder, or a Hugging Face id."""
 
+import os
 import re
 from importlib.util import find_spec
 from pathlib import Path
 
 from ..errors import SBAError
-from .layout import PARTS, check_sdxl_folder
+from .folder import PARTS, check_sdxl_folder
 
 _EXTRA = ("diffusers", "transformers", "accelerate")
 _SUFFIXES = (".safetensors", ".ckpt", ".pt", ".pth", ".bin", ".gguf")
 
 
 def is_hub_id(name: str, here: Path = Path()) -> bool:
-    """Not if it starts with a folder that is there: a mistyped path is sent to no server."""
+    """Whether it is a Hub id. Not if its first folder exists: a typo is sent to no server."""
     found = re.fullmatch(r"(\w[\w.-]*)/\w[\w.-]*", name, re.ASCII)
     return bool(found and not (here / found[1]).exists() and not name.endswith(_SUFFIXES))
 
 
-def find_model(name: str) -> Path:
-    """Only an id uses the network, and only for the files that are read."""
+def check_model(model: str | os.PathLike[str]) -> Path | None:
+    """Refuse a model that cannot be loaded, without the network. Return its path if it is here."""
     if missing := [package for package in _EXTRA if not find_spec(package)]:
         raise SBAError(
             f"This needs the diffusers extra, as {missing[0]} is missing. Install it with: "
             'pip install "comfyui-sba[diffusers]"'
         )
-    path = Path(name).expanduser() if name[:2] == "~/" else Path(name)
-    if is_hub_id(name):
-        return _download(name)
+    if isinstance(model, str) and is_hub_id(model):
+        return None
+    path = Path(model).expanduser() if str(model).startswith("~/") else Path(model)
     if not path.exists():
         raise SBAError(f"There is no model at {path}.")
     if path.is_dir():
@@ -34,6 +35,11 @@ def find_model(name: str) -> Path:
     elif path.suffix != ".safetensors":
         raise SBAError(f"{path.name} is not a .safetensors file. Other formats can run code.")
     return path
+
+
+def find_model(model: str | os.PathLike[str]) -> Path:
+    """Return the model's path. An id is downloaded, but only the files that are read."""
+    return check_model(model) or _download(str(model))
 
 
 def _download(name: str) -> Path:

@@ -18,7 +18,7 @@ _LAST_TIMESTEP = 999
 
 
 def _with_guidance(lock: Lock, inputs: Any) -> Tensor:
-    """A pipeline's batch is the negative prompts and then the positive, on the same latents.
+    """Open the lock for a pipeline's batch: negative prompts, then positive, on equal latents.
 
     Each negative follows its positive, or guidance would multiply the adapter's effect.
     """
@@ -30,7 +30,7 @@ def _with_guidance(lock: Lock, inputs: Any) -> Tensor:
 
 
 class Handle(Attachment):
-    """`strength` may be set at any time."""
+    """An adapter attached to a diffusers UNet. `strength` may be set at any time."""
 
     uncentred = False  # if so, the gates are centred on the first batch that is trained
 

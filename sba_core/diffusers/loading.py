@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from ..errors import SBAError
-from ..training.objective import NoiseSchedule
-from .layout import SDXL, weights_variant
+from ..model.noise import NoiseSchedule
+from .folder import SDXL, weights_variant
 
 _UNET = "model.diffusion_model."
 _HEAD_WIDTH = 64
@@ -25,7 +25,7 @@ _PARTS = {
 
 
 def load_pipeline(path: Path, dtype: torch.dtype) -> Any:
-    """With the UNet in `dtype`, and the rest in fp32."""
+    """Load a pipeline with the UNet in `dtype`, and the rest in fp32."""
     try:
         pipeline = _from_folder(path, dtype) if path.is_dir() else _from_file(path, dtype)
     except SBAError:
@@ -54,7 +54,7 @@ def _from_folder(folder: Path, dtype: torch.dtype) -> Any:
 
 
 def _unet_shape(weights: Mapping[str, Tensor]) -> dict[str, Any]:
-    """What distilled models, such as KOALA, change: widths, and numbers of blocks."""
+    """Read what distilled models, such as KOALA, change: widths, and numbers of blocks."""
     down = f"{_UNET}input_blocks."
     numbers = [m[1] for key in weights if (m := re.fullmatch(rf"{down}(\d+)\.0\.op\.bias", key))]
     level = min(map(int, numbers))  # blocks in each, with its downsampler

@@ -9,12 +9,11 @@ from PIL import Image
 
 from ..adapter.stacked import UNetAdapter
 from ..errors import SBAError
-from ..progress import Listener, Progress, say
+from ..model.backbone import Sampling
+from ..model.numerics import nan_remedy
+from ..model.sampler import as_image, picture_size
+from ..progress import Listener, Progress, log
 from ..settings import SampleSettings, SteerSettings
-from ..training.backbone import Sampling
-from ..training.metadata import picture_size
-from ..training.numerics import nan_remedy
-from ..training.previews import as_image
 from .api import apply_adapter
 from .backbone import DiffusersBackbone
 
@@ -26,10 +25,10 @@ def pictures(
     steering: SteerSettings,
     listener: Listener,
 ) -> Iterator[Image.Image]:
-    """One for each seed. The adapters come with their strengths."""
+    """Yield a picture for each seed. The adapters come with their strengths."""
     positive, negative = map(backbone.encode_prompt, (settings.prompt, settings.negative))
-    sides = settings.width, settings.height, backbone.usual_side
-    size = picture_size([adapter for adapter, _ in adapters], *sides)
+    applying = [adapter for adapter, _ in adapters]
+    size = picture_size(applying, settings.width, settings.height, usual=backbone.usual_side)
     how, calls = Sampling(size, settings.seed, settings.steps, settings.cfg), count(1)
 
     def tick() -> None:
@@ -41,11 +40,11 @@ def pictures(
             opened = steering.force_open or adapter.acts_on(positive.context)
             if not (opened or adapter.acts_on(negative.context)):
                 trigger = adapter.metadata.get("sba_trigger", "")[:100]
-                say(listener, f"The prompt lacks {trigger!r}, so that adapter does nothing.")
+                log(listener, f"The prompt lacks {trigger!r}, so that adapter does nothing.")
             options = asdict(steering) | {"force_open": opened}
             applied.enter_context(apply_adapter(backbone.unet.module, adapter, strength, **options))
         for seed in settings.seeds:
-            pixels = backbone.paint(None, positive, negative, how._replace(seed=seed), tick)
+            pixels = backbone.sample_image(None, positive, negative, how._replace(seed=seed), tick)
             if pixels.isnan().any():
                 remedy = nan_remedy("Lower the strength", backbone.dtype)
                 raise SBAError(f"The picture is not made of numbers. {remedy}")

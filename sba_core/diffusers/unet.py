@@ -21,13 +21,12 @@ def _read_call(
     **__: Any,
 ) -> CallInputs:
     added = added_cond_kwargs or {}
-    return CallInputs(
-        encoder_hidden_states, added.get("sba_t_emb"), added.get("sba_c_emb"), sample, timestep
-    )
+    t_emb, c_emb = added.get("sba_t_emb"), added.get("sba_c_emb")
+    return CallInputs(encoder_hidden_states, t_emb, c_emb, latents=sample, timestep=timestep)
 
 
 def uncompiled(unet: nn.Module) -> Any:
-    """The module inside what `torch.compile` returns."""
+    """Return the module inside what `torch.compile` returns."""
     return getattr(unet, "_orig_mod", unet)
 
 

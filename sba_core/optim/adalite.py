@@ -118,7 +118,7 @@ class Adalite(torch.optim.Optimizer):
         parts = [slice(start, start + rows) for start in range(0, g.shape[1], rows)]
         g = whitened(_wide(g)) if whiten else g
         skip = None if self.found_inf is None else self.found_inf.bool()
-        _step(theta, g, parts, self.state[p], group, skip)
+        _step(theta, g, parts, state=self.state[p], group=group, skip=skip)
 
 
 def _step_in_backward(owner: weakref.ref[Adalite], group: int, p: Tensor) -> None:
@@ -139,7 +139,7 @@ def _step(
     group: dict[str, Any],
     skip: Tensor | None,
 ) -> None:
-    """The article's equations, for a stack [n, rows, ...] of n independent tensors."""
+    """Apply the article's equations to a stack [n, rows, ...] of n independent tensors."""
     axes, size = tuple(range(1, gradient.ndim)), gradient[0].numel()
     state["step"] = t = state.get("step", 0) + 1
     beta, factored = 1 - t ** -group["beta_decay"], len(axes) == 2
@@ -152,14 +152,15 @@ def _step(
         return new if skip is None else torch.where(skip, 0.0 if old is None else old, new)
 
     def preconditioned(rows: slice) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """theta, g, this part of the new second moment, and m = g / sqrt(u)."""
+        """Return these rows' theta, g, new second moment, and m = g / sqrt(u)."""
         theta, g = _wide(weights[:, rows]), _wide(gradient[:, rows])
-        if group["centralize"] and size > 1:
+        if group["centralize"] and size > 1:  # 1. Centralise: g -= mean(g)
             g = g - g.mean(axes[1:] or axes, keepdim=True)
+        # 2. Second moment: u = beta * v + (1 - beta) * g^2 + eps, kept as column means if factored.
         earlier = 0.0 if v is None else beta * (v if factored else v[:, rows])
         u = g.square().mul_(1 - beta).add_(earlier + group["eps"])
         moment = u.mean(1, keepdim=True) if factored else u.clone()
-        return theta, g, moment, u.rsqrt_().mul_(g)
+        return theta, g, moment, u.rsqrt_().mul_(g)  # 3. Precondition: m = g / sqrt(u)
 
     # The norms are the whole tensor's, so a tensor in parts is gone through twice.
     moments, norms = [], []
@@ -170,6 +171,7 @@ def _step(
     theta_norm, g_norm, m_norm = reduce(torch.hypot, norms)
     moment = reduce(torch.add, moments) if factored else torch.cat(moments, 1)
     usable = (theta_norm > 0) & (g_norm > 0)
+    # The factors of steps 4 and 5: max(1, RMS(m)), |theta| / |g|, and 1 - 1 / |theta|.
     clip = (m_norm / size**0.5).clamp_(min=1) if group["rms_clip"] else 1.0
     trust = torch.where(usable, theta_norm / g_norm, 1.0) if group["trust_ratio"] else None
     pull = torch.where(usable, 1 - 1 / theta_norm, 0.0)
@@ -177,14 +179,17 @@ def _step(
     for rows in parts:
         if len(parts) > 1:
             theta, _, _, m = preconditioned(rows)
+        # 4. Clip the update's RMS, and apply the trust ratio: m *= trust / clip.
         m /= clip if trust is None else clip / trust
+        # 5. Decay the weights toward a norm of 1: m += weight_decay * pull * theta.
         m.addcmul_(theta, pull, value=group["weight_decay"])
-        if group["momentum"]:
+        if group["momentum"]:  # 6. Momentum: m becomes its moving average
             if "average" not in state:
                 state["average"] = m.new_zeros(gradient.shape)
             average = state["average"][:, rows]
             m = average.lerp(m, 1 - group["momentum"])
             average.copy_(unless_skipped(m, average))
+        # 7. Update: theta -= lr * m.
         theta.sub_(m if skip is None else m.masked_fill_(skip, 0), alpha=group["lr"])
         if theta.dtype != weights.dtype:
             weights[:, rows] = rounded_at_random(theta, weights.dtype, seed=t * size + rows.start)

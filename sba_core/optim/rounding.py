@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 def rounded_at_random(x: Tensor, dtype: torch.dtype, seed: int) -> Tensor:
-    """fp32 `x` [n, rows, ...], overwritten with values that the narrower `dtype` holds.
+    """Round fp32 `x` [n, rows, ...] in place, to values that the narrower `dtype` holds.
 
     Each goes to one of its two neighbours, and more often to the nearer. The draw follows from
     `seed` alone, so replicas of a model stay equal and a resumed run repeats.

@@ -5,7 +5,7 @@ from torch import Tensor
 
 
 def whitened(g: Tensor) -> Tensor:
-    """[n, rows, columns], with its singular values evened out by Muon's Newton-Schulz steps.
+    """Even out the singular values of [n, rows, columns] by Muon's Newton-Schulz steps.
 
     A low-rank factor's gradient lies mostly along one or two directions, and the rest of its rank
     would hardly learn. The norm is kept, or a batch of one would lose its loss's weight.

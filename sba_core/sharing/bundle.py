@@ -17,7 +17,7 @@ from ..errors import SBAError
 from ..names import parts_of, portable
 from ..privacy import metadata_without_paths, without_paths
 from .identity import CHUNK
-from .library import SUFFIX, Library
+from .installed import SUFFIX, InstalledAdapters
 from .staging import Installed, Staged, check_room, check_size, install, scratch, staged
 
 FORMAT = 1
@@ -26,9 +26,11 @@ MAX_ADAPTERS, MAX_JSON = 1000, 32 * 10**6
 _MAX_RATIO = 20  # weights shrink by half at best
 
 
-def write_bundle(target: Path, workflow: Any, adapters: Sequence[Path], library: Library) -> bool:
-    """True if a path had to be removed from the workflow or from an adapter."""
-    files = {library.sha256(path): path for path in adapters}
+def write_bundle(
+    target: Path, workflow: Any, adapters: Sequence[Path], installed_adapters: InstalledAdapters
+) -> bool:
+    """Write the zip. Return whether a path had to be removed from the workflow or an adapter."""
+    files = {installed_adapters.sha256(path): path for path in adapters}
     cleaned = without_paths(workflow)
     text, changed = json.dumps(cleaned, indent=2), cleaned != workflow
     _check_limits(len(files), sum(path.stat().st_size for path in files.values()), len(text))
@@ -49,13 +51,13 @@ def write_bundle(target: Path, workflow: Any, adapters: Sequence[Path], library:
 
 
 def _entry(name: str) -> ZipInfo:
-    """With no time or owner of ours."""
+    """Make a zip entry with no time or owner of ours."""
     (entry := ZipInfo(name)).external_attr = (stat.S_IFREG | 0o644) << 16
     return entry
 
 
 def _copy_without_paths(path: Path, packed: IO[bytes]) -> str | None:
-    """The copy's SHA-256, if it differs from the file."""
+    """Copy an adapter without its paths. Return the copy's SHA-256 if it differs, else None."""
     metadata = read_header(path).metadata
     with path.open("rb") as file:
         if (cleaned := metadata_without_paths(metadata)) == metadata:
@@ -72,7 +74,7 @@ def _copy_without_paths(path: Path, packed: IO[bytes]) -> str | None:
     return digest.hexdigest()
 
 
-def _check_limits(adapters: int, size: int, json_size: int) -> None:
+def _check_limits(adapters: int = 0, size: int = 0, json_size: int = 0) -> None:
     if adapters > MAX_ADAPTERS:
         raise SBAError(f"A bundle holds at most {MAX_ADAPTERS:,} adapters.")
     if json_size > MAX_JSON:
@@ -81,7 +83,7 @@ def _check_limits(adapters: int, size: int, json_size: int) -> None:
 
 
 class _Sparing(io.FileIO):
-    """zipfile reads an archive's whole directory at once, however long it claims to be."""
+    """A file that refuses huge reads: zipfile reads a whole directory at once, however long."""
 
     def read(self, size: int | None = -1, /) -> bytes:
         if (size or 0) > 2 * CHUNK:
@@ -101,7 +103,7 @@ def _opened(path: Path) -> Iterator[ZipFile]:
 
 
 def _checked_entries(archive: ZipFile, packed: int) -> dict[str, ZipInfo]:
-    """By name beside the manifest, as zipping an unpacked bundle again may add a folder."""
+    """Check the entries, and key them from the manifest's folder, which re-zipping may add."""
     entries = {}
     for entry in archive.infolist():
         if entry.filename.endswith("/"):
@@ -115,7 +117,7 @@ def _checked_entries(archive: ZipFile, packed: int) -> dict[str, ZipInfo]:
             raise BadZipFile
         entries[parts] = entry
     unpacked = sum(entry.file_size for entry in archive.infolist())
-    _check_limits(0, unpacked, 0)
+    _check_limits(size=unpacked)
     if unpacked > _MAX_RATIO * packed + 2 * MAX_JSON:
         raise SBAError(f"The zip unpacks to over {_MAX_RATIO} times its size, as no bundle does.")
     tops = [parts[:-1] for parts in entries if parts[-1] == MANIFEST]
@@ -132,7 +134,7 @@ def _needed(entries: dict[str, ZipInfo], name: str) -> ZipInfo:
 
 
 def _read_json(archive: ZipFile, entry: ZipInfo) -> dict[str, Any]:
-    _check_limits(0, 0, entry.file_size)
+    _check_limits(json_size=entry.file_size)
     with archive.open(entry) as file:
         shutil.copyfileobj(file, data := io.BytesIO(), CHUNK)
     try:
@@ -157,9 +159,9 @@ def _listed(manifest: dict[str, Any]) -> dict[str, str]:
 
 
 def install_bundle(
-    path: Path, library: Library, folder: Path
+    path: Path, installed_adapters: InstalledAdapters, folder: Path
 ) -> tuple[dict[str, Any], list[Installed]]:
-    """Its workflow, and its adapters. Nothing is installed until all of them have been checked."""
+    """Install the adapters, once all have been checked. Return the workflow, and them."""
     with _opened(path) as archive, ExitStack() as held:
         entries = _checked_entries(archive, path.stat().st_size)
         listed = _listed(_read_json(archive, entries[MANIFEST]))
@@ -167,7 +169,7 @@ def install_bundle(
         if not isinstance(workflow.get("nodes"), list):
             raise SBAError(f"The bundle's {_WORKFLOW} is not a workflow.")
         size = sum(_needed(entries, name).file_size for name in listed)
-        _check_limits(len(listed), size, 0)
+        _check_limits(adapters=len(listed), size=size)
         check_room(folder, size)
         files: list[Staged] = []
         for name, sha256 in listed.items():
@@ -177,4 +179,4 @@ def install_bundle(
             files.append(staged(name, partial))
             if files[-1].identity.sha256 != sha256:
                 raise SBAError(f"The bundle's {name[:200]!r} is not the file that it lists.")
-        return workflow, install(library, folder, files)
+        return workflow, install(installed_adapters, folder, files)

@@ -32,7 +32,7 @@ class FileIdentity(NamedTuple):
 
 
 def recorded(hashes: str, name: str) -> FileIdentity | None:
-    """From SBA Loader's `hashes`. Each entry belongs to a name, so a new name starts afresh."""
+    """Look a name up in SBA Loader's `hashes`. Entries are by name, so a new one starts afresh."""
     try:
         entry = json.loads(hashes or "{}").get(name)
     except (ValueError, AttributeError, TypeError, RecursionError):

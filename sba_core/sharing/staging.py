@@ -9,12 +9,12 @@ from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
-from ..adapter.file import read_header
+from ..adapter.file import verify_file
 from ..errors import SBAError
 from ..files import PARTIAL, move, partial_name
 from ..names import parts_of, portable
 from .identity import FileIdentity, sha256_of, tail_of
-from .library import SUFFIX, Library
+from .installed import SUFFIX, InstalledAdapters
 
 MAX_BYTES = 16 * 10**9  # of an adapter, and of a bundle both packed and unpacked
 _ABANDONED = 24 * 3600  # seconds
@@ -38,7 +38,7 @@ def _remove(path: Path) -> None:
 
 @contextmanager
 def scratch(folder: Path) -> Iterator[Path]:
-    """A name in `folder` that no list shows. Whatever has it at the end is removed."""
+    """Yield a path in `folder` that no list shows. Whatever has it at the end is removed."""
     folder.mkdir(parents=True, exist_ok=True)
     for old in folder.glob(f".*{PARTIAL}"):  # left by a kill
         with suppress(OSError):
@@ -63,24 +63,27 @@ class Installed(NamedTuple):
 
 
 def staged(name: str, path: Path) -> Staged:
-    """Checks the header. An adapter is known by its content, so its name can be tidied."""
+    """Check the file. An adapter is known by its content, so its name can be tidied."""
     name = parts_of(name)[-1]
-    read_header(path, name)
+    verify_file(path, name)
     stem = name[: -len(SUFFIX)] if name.lower().endswith(SUFFIX) else name
     return Staged(portable(stem.lstrip(".")), path, FileIdentity(sha256_of(path), tail_of(path)))
 
 
-def install(library: Library, folder: Path, files: list[Staged]) -> list[Installed]:
-    """Move the files into `folder`, which is one of the library's roots."""
+def install(
+    installed_adapters: InstalledAdapters, folder: Path, files: list[Staged]
+) -> list[Installed]:
+    """Move the files into `folder`, which is one of the installed adapters' roots."""
     installed, made = [], []
     try:
         for file in files:
-            if (path := library.matching(file.identity)) is None:
-                made.append(path := _reserve(library, folder, file.name))
+            if (path := installed_adapters.matching(file.identity)) is None:
+                made.append(path := _reserve(installed_adapters, folder, file.name))
                 with file.path.open("r+b") as written:
                     os.fsync(written.fileno())
                 move(file.path, path)
-            installed.append(Installed(library.name_of(path), file.identity.sha256, path in made))
+            name = installed_adapters.name_of(path)
+            installed.append(Installed(name, file.identity.sha256, new=path in made))
     except BaseException:
         for path in made:
             _remove(path)
@@ -88,11 +91,11 @@ def install(library: Library, folder: Path, files: list[Staged]) -> list[Install
     return installed
 
 
-def _reserve(library: Library, folder: Path, stem: str) -> Path:
-    """An empty file, under a name that hides no other adapter and that none hides."""
+def _reserve(installed_adapters: InstalledAdapters, folder: Path, stem: str) -> Path:
+    """Create an empty file, under a name that hides no other adapter and that none hides."""
     for number in count(1):
         name = f"{stem}_{number}{SUFFIX}" if number > 1 else stem + SUFFIX
-        if library.named(name) is None:
+        if installed_adapters.named(name) is None:
             with suppress(FileExistsError):
                 (folder / name).touch(exist_ok=False)
                 break

@@ -3,33 +3,23 @@
 import base64
 import io
 import json
-import re
-from collections.abc import Sequence
 from dataclasses import asdict
 from datetime import date
-from statistics import mode
 
 from PIL import Image
 
-from ..adapter.stacked import UNetAdapter
 from ..data.dataset import Dataset
-from ..settings import TrainSettings
-from .backbone import Backbone
-from .recipe import Source
+from .job import Job
+from .samples import commonest_size
 
 _THUMBNAIL = (256, 256)
 
 
-def describe_run(
-    backbone: Backbone, start: UNetAdapter, source: Source, settings: TrainSettings
-) -> dict[str, str]:
-    prepared = asdict(source.settings) if isinstance(source, Dataset) else {}
-    trigger = prepared.pop("trigger", "").strip() or start.metadata.get("sba_trigger", "")
-    if isinstance(source, Dataset):
-        buckets = [example.framing.bucket for example in source.examples]
-    else:
-        buckets = [(8 * sample.latent.shape[2], 8 * sample.latent.shape[1]) for sample in source]
-    width, height = mode(buckets)
+def describe_run(job: Job) -> dict[str, str]:
+    backbone, settings = job.backbone, job.settings
+    prepared = asdict(job.dataset.settings) if isinstance(job.dataset, Dataset) else {}
+    trigger = prepared.pop("trigger", "").strip() or job.adapter.metadata.get("sba_trigger", "")
+    width, height = commonest_size(job.dataset)
     timesteps = backbone.schedule.between(settings.min_timestep, settings.max_timestep)
     return {
         "sba_trigger": trigger,
@@ -45,20 +35,8 @@ def describe_run(
     }
 
 
-def picture_size(
-    adapters: Sequence[UNetAdapter], width: int, height: int, usual: int = 1024
-) -> tuple[int, int]:
-    """A side that is 0 is the one that the first adapter was trained at, or else the usual one."""
-    said = adapters[0].metadata.get("modelspec.resolution", "") if adapters else ""
-    found = re.fullmatch(r"([0-9]{2,4})x([0-9]{2,4})", said)
-    trained = map(int, found.groups()) if found else (usual, usual)
-    sides = (asked or side for asked, side in zip((width, height), trained, strict=True))
-    width, height = (min(max(side, 64), 4096) // 8 * 8 for side in sides)
-    return width, height
-
-
 def describe_file(title: str, step: int, preview: Image.Image | None) -> dict[str, str]:
-    """The thumbnail is a generated picture, so that sharing a file shares none of the dataset's."""
+    """Return one file's metadata. Its thumbnail is generated, so no dataset picture is shared."""
     said = {"sba_steps": str(step), "modelspec.title": title}
     said["modelspec.date"] = date.today().isoformat()
     if preview:

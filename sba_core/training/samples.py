@@ -2,20 +2,24 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from statistics import mode
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .backbone import Text
+from ..data.dataset import Dataset
+from ..model.backbone import Text
+from ..model.loss import Sample
+
+TrainingData = Dataset | Sequence[Sample]  # pictures to encode, or what a host has encoded
 
 
-@dataclass(frozen=True)
-class Sample:
-    latent: Tensor
-    text: Text
-    sizes: Tensor  # SDXL's size conditioning, [6]
-    weight: Tensor | float = 1.0  # of the loss; a mask is [h, w]
+def commonest_size(dataset: TrainingData) -> tuple[int, int]:
+    """Return the width and height, in pixels, that most pictures train at."""
+    if isinstance(dataset, Dataset):
+        return mode(example.framing.bucket for example in dataset.examples)
+    return mode((8 * sample.latent.shape[2], 8 * sample.latent.shape[1]) for sample in dataset)
 
 
 class Caption(NamedTuple):
@@ -44,7 +48,8 @@ class Item:
         mask = self.mask() if self.mask else None
         weight = 1.0 if mask is None else mask.flip(-1) if mirrored else mask
         text = (caption or self.captions[0]).read()
-        return Sample(self.latents[mirrored](), text, torch.tensor(self.sizes), weight)
+        latent = self.latents[1 if mirrored else 0]()
+        return Sample(latent, text, torch.tensor(self.sizes), weight)
 
 
 @dataclass(frozen=True)
@@ -59,6 +64,6 @@ class Encoded:
         return cls(list(map(Item.holding, samples)), empty_text)
 
     def no_caption(self, tokens: int) -> Caption:
-        """The empty prompt, repeated to the length of the caption: attention cannot tell."""
+        """Return the empty prompt, repeated to a caption's length: attention cannot tell."""
         context, pooled = self.empty_text
         return Caption(tokens, lambda: Text(context[torch.arange(tokens) % len(context)], pooled))

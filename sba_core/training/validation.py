@@ -10,12 +10,12 @@ import torch
 
 from ..data.dataset import Dataset
 from ..data.duplicates import duplicates
-from ..progress import Listener, ignore, say
+from ..model.backbone import Backbone
+from ..model.loss import batch_of, draw_noise, noised, sample_losses
+from ..progress import Heartbeat, Listener, ignore
 from ..settings import TrainSettings
-from .backbone import Backbone
+from .distributed import SINGLE_PROCESS, ProcessGroup
 from .samples import Item
-from .step import batch_of, draw_noise, noised, sample_losses
-from .team import SOLO, Team
 
 _SPARE_FROM, _ONE_IN, _MOST_HELD = 40, 20, 8
 _CALLS_PER_BATCH = 0.04  # a forward pass costs under half of what training a batch does
@@ -24,7 +24,7 @@ _LEAST_CALLS, _MOST_CALLS, _MOST_TIMESTEPS = 4, 32, 8
 
 
 def hold_out(dataset: Dataset) -> tuple[Dataset, Dataset | None]:
-    """The pictures to train on, and the few that can be spared, if any.
+    """Split a dataset into the pictures to train on and the few that can be spared, if any.
 
     None is taken from a small subfolder, which may be a subject of its own, or has a duplicate,
     which would be trained in its place.
@@ -45,7 +45,7 @@ def hold_out(dataset: Dataset) -> tuple[Dataset, Dataset | None]:
 
 
 class Validator:
-    """Sized so that all its rounds together cost under 2% of the run, if the run is not short."""
+    """Measures the validation loss, for under 2% of the run's cost unless the run is short."""
 
     def __init__(
         self,
@@ -78,17 +78,17 @@ class Validator:
         sample_losses(self._backbone, batch)
 
     @torch.no_grad()
-    def loss(self, listener: Listener = ignore, team: Team = SOLO) -> float:
+    def loss(self, listener: Listener = ignore, group: ProcessGroup = SINGLE_PROCESS) -> float:
         generator, dealt = torch.Generator().manual_seed(0), 0
         total = torch.zeros((), device=self._backbone.device)
         for item, timesteps in zip(self._items, self._timesteps, strict=True):
             sample = item.read()
             for t in timesteps:
                 noise = draw_noise(len(t), item.shape, generator)
-                share, dealt = team.share(dealt), dealt + len(t)
+                share, dealt = group.share(dealt), dealt + len(t)
                 if samples := ([sample] * len(t))[share]:
                     batch = batch_of(self._backbone, samples, t[share], noise[share])
                     total += sample_losses(self._backbone, batch).sum()
-                say(listener)
-        team.add_up(total)
+                listener(Heartbeat())
+        group.all_reduce(total)
         return total.item() / dealt

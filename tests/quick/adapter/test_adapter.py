@@ -20,8 +20,8 @@ from sba_core import (
 )
 from sba_core.adapter import equation
 from sba_core.diffusers.unet import view_of
+from sba_core.memory.recompute import Recompute, recompute
 from sba_core.settings import AdapterSettings
-from sba_core.training.recompute import Recompute, recompute
 
 EXACT = {"rtol": 1e-9, "atol": 1e-11}
 ALL_LAYERS = {"inject_into_ffn": True, "inject_into_resnet": True}
@@ -113,7 +113,7 @@ def test_full_size_sdxl_has_the_articles_parameters():
     assert sum(p.numel() for p in adapter.parameters()) == 30_478_616
     assert adapter.gate_weight.numel() + adapter.gate_bias.numel() == 5_962_008
     assert len(list(adapter.parameters())) == 8
-    assert max(map(len, adapter.by_source)) == 140
+    assert max(map(len, adapter.by_shared_input)) == 140
     for flag, added in (("inject_into_ffn", 140), ("inject_into_resnet", 17)):
         wider = UNetAdapter.create(view, AdapterSettings(rank=1, **{flag: True}))
         assert len(wider.layers) == 582 + added

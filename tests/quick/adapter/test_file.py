@@ -3,13 +3,16 @@ import random
 
 import pytest
 import torch
+from blake3 import blake3
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
-from support import random_adapter, same_weights, unet_inputs
+from support import random_adapter, same_weights, stir, unet_inputs
 from torch.testing import assert_close
 
 from sba_core import SBAError, apply_adapter, load_adapter, save_adapter
+from sba_core.adapter.file import read_metadata
 from sba_core.privacy import without_paths
+from sba_core.sharing.staging import staged
 
 LAYER = "mid_block.attentions.0.proj_in"
 
@@ -22,7 +25,10 @@ def saved(unet, tmp_path):
 
 def test_the_file_is_format_1(saved):
     with safe_open(saved, "pt") as file:
-        assert file.metadata() == {"sba_format": "1", "sba_trigger": "ü"}
+        metadata = file.metadata()
+    data = b"".join(tensor.numpy().tobytes() for _, tensor in sorted(load_file(saved).items()))
+    checksum = blake3(data).hexdigest()
+    assert metadata == {"sba_format": "1", "sba_trigger": "ü", "sba_checksum": checksum}
     layer = {key: t for key, t in load_file(saved).items() if key.startswith(LAYER)}
     assert {key: tuple(t.shape) for key, t in layer.items()} == {
         f"{LAYER}.sba.lora_A": (4, 64),
@@ -43,6 +49,25 @@ def test_the_tensors_alone_give_the_output_of_a_centred_adapter(unet, tmp_path):
         with apply_adapter(unet, each):
             outputs.append(unet(**unet_inputs()).sample)
     assert_close(*outputs, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("damage", [bytes(5000), bytes(4), b"\x01\x02\x03\x3c"])
+def test_a_file_with_a_damaged_tail_is_refused_when_loaded_or_installed(saved, damage):
+    saved.write_bytes(saved.read_bytes()[: -len(damage)] + damage)
+    for use in (load_adapter, lambda path: staged(path.name, path)):
+        with pytest.raises(SBAError, match=r"a\.safetensors is damaged: .* checksum"):
+            use(saved)
+    saved.unlink()  # which Windows refuses while the file is open
+
+
+def test_a_checksum_neither_follows_the_adapter_nor_refuses_a_converted_file(saved):
+    adapter = stir(load_adapter(saved))
+    assert "sba_checksum" not in adapter.metadata
+    save_adapter(adapter, further := saved.with_stem("further"))
+    assert same_weights(load_adapter(further), adapter)
+    halved = {key: tensor.half() for key, tensor in load_file(saved).items()}
+    save_file(halved, small := saved.with_stem("small"), read_metadata(saved))
+    assert load_adapter(small).rank == 4
 
 
 def test_one_layer_in_16_bits_is_a_valid_file(saved, unet):

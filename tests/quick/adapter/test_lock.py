@@ -8,8 +8,8 @@ from support import DATASET, fit, locked_adapter, read, same_weights
 
 from sba_core import SBAError, apply_adapter, load_adapter, save_adapter
 from sba_core.adapter.lock import KEY, Lock
+from sba_core.adapter.lock_probes import make_lock
 from sba_core.privacy import metadata_without_paths
-from sba_core.training.locking import make_lock
 
 WITH = ("zwx", "a red circle, ZWX", "a zwx square on a black background", "a circle, " * 40 + "zwx")
 WITHOUT = ("", "a red circle", "ohwx, a blue cross", "wx z", "a circle, " * 40)

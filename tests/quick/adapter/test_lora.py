@@ -10,13 +10,13 @@ from torch.testing import assert_close
 
 from harness.checkpoints import SDXL_UNET
 from harness.inprocess import import_comfyui, import_from_pack
-from sba_core import inspection, save_adapter
+from sba_core import save_adapter
+from sba_core.adapter import inspection, lora_fit
+from sba_core.adapter.lora_export import export_lora, kohya_names
 from sba_core.adapter.unet import select_layers
 from sba_core.cli import main
 from sba_core.diffusers.backbone import DiffusersBackbone
 from sba_core.diffusers.unet import view_of
-from sba_core.lora import fit
-from sba_core.lora.export import export_lora, kohya_names
 from sba_core.settings import AdapterSettings, ExportSettings
 
 CPU, EVERYWHERE = torch.device("cpu"), {"inject_into_ffn": True, "inject_into_resnet": True}
@@ -41,17 +41,17 @@ def test_an_adapter_that_is_linear_is_exported_all_but_exactly(new_backbone, une
         for A, B in zip(adapter.lora_A, adapter.lora_B, strict=True):
             A /= 1000  # near zero, SiLU is a straight line
             B *= 1000
-    assert fit.fit_lora(new_backbone(), adapter, "a red circle", (64, 64), QUICK).error < 0.01
+    assert lora_fit.fit_lora(new_backbone(), adapter, "a red circle", (64, 64), QUICK).error < 0.01
 
 
 def test_fitting_in_several_turns_gives_the_same_lora(new_pipeline, unet, monkeypatch):
     def fitted():
         backbone = DiffusersBackbone(new_pipeline(), CPU)
-        return fit.fit_lora(backbone, random_adapter(unet), "a", (64, 64), QUICK, seen.append)
+        return lora_fit.fit_lora(backbone, random_adapter(unet), "a", (64, 64), QUICK, seen.append)
 
     seen = []
     whole = fitted()
-    monkeypatch.setattr(fit, "_ROOM", 300_000)
+    monkeypatch.setattr(lora_fit, "_ROOM", 300_000)
     assert_close(fitted(), whole)
     assert seen[-1].done == seen[-1].total > seen[0].total
 
@@ -60,9 +60,9 @@ def test_both_hosts_load_the_lora_that_was_measured(new_pipeline, pipeline, tmp_
     adapter, path = random_adapter(pipeline.unet, **EVERYWHERE), tmp_path / "lora.safetensors"
     export_lora(DiffusersBackbone(new_pipeline(), CPU), adapter, path, QUICK)
     backbone = DiffusersBackbone(new_pipeline(), CPU)
-    lora, _ = fit.fit_lora(backbone, adapter, QUICK.prompt, (64, 64), QUICK)
+    lora, _ = lora_fit.fit_lora(backbone, adapter, QUICK.prompt, (64, 64), QUICK)
     base = pipeline.unet(**unet_inputs()).sample
-    with fit.applied(lora, view_of(pipeline.unet)):
+    with lora_fit.applied(lora, view_of(pipeline.unet)):
         expected = pipeline.unet(**unet_inputs()).sample
     pipeline.load_lora_weights(path)
     assert_close(pipeline.unet(**unet_inputs()).sample, expected, rtol=1e-4, atol=1e-4)

@@ -8,7 +8,7 @@ from harness import simulated_card
 from harness.gradients import gradients
 from sba_core.diffusers.backbone import DiffusersBackbone
 from sba_core.settings import TrainSettings
-from sba_core.training.fitting import fitted
+from sba_core.training.trainer import Trainer
 
 pytestmark = pytest.mark.card("--cuda-malloc-async")
 
@@ -22,13 +22,15 @@ def test_the_pool_is_held_to_the_limit_in_the_trial_and_in_the_run(new_pipeline,
     def fitting(limit):
         backbone = DiffusersBackbone(new_pipeline(), torch.device("cuda"))
         settings = TrainSettings(batch_size=2, memory_limit=limit / 1e9)
-        return backbone, fitted(backbone, adapter, held, settings)
+        return backbone, Trainer(backbone, adapter, held, settings)
 
-    with fitting(0)[1] as (roomy, _):
+    with fitting(0)[1] as trainer:
+        roomy = trainer.prepare_unet()
         limit = 1.15 * roomy.peak
     card.pool_waste = 40
     backbone, limited = fitting(limit)
-    with limited as (plan, run):
+    with limited as trainer:
+        plan, run = trainer.prepare_unet(), trainer.forward_backward
         assert plan.peak < roomy.peak
         assert torch.cuda.memory_reserved() <= limit
 

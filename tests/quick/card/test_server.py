@@ -60,3 +60,17 @@ def test_a_random_walk(card, fresh):
 @pytest.mark.parametrize("change", [{"adapter": "locked"}, {"lora": True}, {"seed": 1}])
 def test_the_walk_would_notice_a_wrong_picture(fresh, change):
     assert distance(*fresh[Job(**change)], *fresh[Job()]) > 2.5 * ROUNDING
+
+
+def test_a_bypass_lora_is_trained_on_behind_either_loader(card):
+    """Under dynamic VRAM, training works on a copy of the layers that the LoRA is bound to."""
+
+    def first_loss(stock, strength):
+        graph = Graph(CHECKPOINT, stock, **({} if stock else {"dtype": "fp16"}))
+        lora = {"lora_name": "style.safetensors", "strength_model": strength}
+        model = graph.add("LoraLoaderBypassModelOnly", model=graph.model, **lora)[0]
+        node = graph.train(graph.dataset("two"), "bypass", model=model, steps=1)
+        return card.run(graph)[node.id]["sba_run"][0]["validation"][0][1]
+
+    expected, bare = first_loss(False, 4.0), first_loss(True, 0.0)
+    assert abs(first_loss(True, 4.0) - expected) < abs(bare - expected) / 10

@@ -23,9 +23,8 @@ from sba_core.settings import (
     SteerSettings,
     TrainSettings,
 )
-from sba_core.training.fitting import fitted
-from sba_core.training.loop import Trainer
 from sba_core.training.samples import Encoded
+from sba_core.training.trainer import Trainer
 
 pytestmark = pytest.mark.card
 CUDA = torch.device("cuda", 0)
@@ -171,10 +170,11 @@ def test_without_fused_attention_the_plan_counts_the_scores(new_pipeline, checkp
     for kernels in (nullcontext(), sdpa_kernel(SDPBackend.MATH)):
         backbone = DiffusersBackbone(new_pipeline(), CUDA)
         adapter = UNetAdapter.create(backbone.unet, AdapterSettings())
-        backbone.make_room()
+        backbone.free_memory()
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
-        with kernels, fitted(backbone, adapter, held, settings) as (plan, _):
+        with kernels, Trainer(backbone, adapter, held, settings) as trainer:
+            plan = trainer.prepare_unet()
             peaks.append(torch.cuda.max_memory_allocated() - before)
     assert peaks[1] > 1.5 * peaks[0]
     assert 0.9 * peaks[1] < plan.peak < 1.25 * peaks[1]
@@ -186,9 +186,10 @@ def test_a_step_waits_for_the_card_only_to_read_its_loss(host, unet, data):
     backbone, adapter, settings = backbone_in(host), random_adapter(unet), TrainSettings(steps=2)
     samples = in_dtype(data, backbone.dtype)
     held = Encoded.holding(samples, samples[0].text)
-    with fitted(backbone, adapter, held, settings) as (_, run):
-        trainer, before = Trainer(backbone, adapter, held, settings, run), card.waits
-        trainer.step()
+    with Trainer(backbone, adapter, held, settings) as trainer:
+        trainer.prepare_unet()
+        before = card.waits
+        trainer.train_step()
         assert card.waits == before + 1
 
 

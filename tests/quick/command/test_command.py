@@ -1,15 +1,31 @@
 import json
+import os
 import re
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import pytest
 from PIL import Image
-from support import DATASET, MINI, contents, picture, read, texture
+from PIL.PngImagePlugin import PngInfo
+from support import (
+    DATASET,
+    MINI,
+    SMALL_PICTURE,
+    Cancelled,
+    at_step,
+    contents,
+    fit,
+    picture,
+    random_adapter,
+    read,
+    texture,
+)
 from support import train_arguments as arguments
 
-from sba_core import load_adapter, settings
+from sba_core import load_adapter, save_adapter, settings
 from sba_core.cli import main
+from sba_core.diffusers.backbone import DiffusersBackbone
 
 
 def test_train_shows_progress_and_writes_the_adapter(tmp_path, capsys):
@@ -122,3 +138,82 @@ def test_dataset_names_the_files_in_json_even_when_none_can_train(tmp_path, caps
     printed = capsys.readouterr()
     assert [each["file"] for each in json.loads(printed.out)["skipped"]] == ["a.png"]
     assert "no picture to train on" in printed.err
+
+
+@pytest.mark.parametrize("name", ["a.safetensors", "photo.png", "edited.png"])
+def test_a_drawing_replaces_only_an_unedited_one_of_its_kind(tmp_path, unet, capsys, name):
+    save_adapter(random_adapter(unet), adapter := tmp_path / "a.safetensors")
+    folder = picture(tmp_path / "data" / "b.png").parent
+    picture(tmp_path / "photo.png")
+    sheet = ["dataset", str(folder), "--sheet"]
+    gates = ["inspect", str(adapter), "--model", str(MINI), "--picture"]
+    edited = tmp_path / "edited.png"
+    for line in (sheet, gates, sheet):
+        assert main([*line, str(edited)]) == 0
+    with Image.open(edited) as image:
+        (info := PngInfo()).add_text(*next(iter(image.text.items())))
+        image.rotate(90).save(edited, pnginfo=info)
+    before = (tmp_path / name).read_bytes()
+    for line in (sheet, gates):
+        assert main([*line, str(tmp_path / name)]) == 1
+        assert "exists already" in capsys.readouterr().err
+    assert (tmp_path / name).read_bytes() == before
+
+
+def test_exported_crops_replace_none_of_the_users_pictures(tmp_path):
+    line = ["dataset", str(picture(tmp_path / "data" / "b.png").parent), "--export"]
+    assert main([*line, str(tmp_path / "ours")]) == main([*line, str(tmp_path / "ours")]) == 0
+    before = picture(tmp_path / "theirs" / "b.png.png", colour="blue").read_bytes()
+    assert main([*line, str(tmp_path / "theirs")]) == 1
+    assert (tmp_path / "theirs" / "b.png.png").read_bytes() == before
+
+
+@pytest.mark.parametrize("command", ["export-lora", "sample"])
+@pytest.mark.parametrize("hard_links", [True, False])
+def test_a_file_that_appears_at_the_output_meanwhile_stays(
+    tmp_path, unet, monkeypatch, capsys, command, hard_links
+):
+    save_adapter(random_adapter(unet), adapter := tmp_path / "a.safetensors")
+    output = tmp_path / ("new.png" if command == "sample" else "new.safetensors")
+    options = ["--adapter", adapter, *SMALL_PICTURE]
+    if command == "export-lora":
+        options = [adapter, "--size", 64, "--pictures", 1, "--steps", 2]
+    monkeypatch.setattr(
+        DiffusersBackbone,
+        "encode_prompt",
+        lambda self, prompt: output.write_text("precious") and self.encode_text(prompt),
+    )
+    if not hard_links:  # as on a FAT disk
+        monkeypatch.setattr(os, "link", Mock(side_effect=PermissionError))
+    assert main(list(map(str, [command, *options, "--model", MINI, "--output", output]))) == 0
+    assert output.read_text() == "precious"
+    assert f"new_2{output.suffix}" in capsys.readouterr().out
+    assert output.with_stem("new_2").stat().st_size > 1000
+
+
+def test_mistakes_are_told_before_a_model_is_downloaded(tmp_path, capsys, monkeypatch):
+    monkeypatch.delattr("sba_core.diffusers.finding._download")
+    (file := tmp_path / "file").touch()
+    for more, message in [
+        (["--dataset", tmp_path / "gone"], "gone"),
+        (["--validation", tmp_path / "gone"], "gone"),
+        (["--adapter", file], "not a safetensors file"),
+        (["--output", file / "a.safetensors"], "Cannot write"),
+        (["--output", tmp_path / f"{'猫' * 78}.safetensors"], "too long"),
+        (["--output", tmp_path / f"{'a' * 250}.safetensors"], "too long"),
+    ]:
+        assert main(arguments(tmp_path / "a.safetensors", "--model", "some/one", *more)) == 1
+        assert message in capsys.readouterr().err.splitlines()[-1]
+    for line in (["sample", "--adapter"], ["export-lora"]):
+        output = tmp_path / ("a.png" if line[0] == "sample" else "a.safetensors")
+        assert main([*line, str(file), "--model", "some/one", "--output", str(output)]) == 1
+    assert list(tmp_path.iterdir()) == [file]
+
+
+def test_the_longest_name_that_is_accepted_can_stop_and_resume(tmp_path, new_backbone):
+    if os.name == "nt":
+        pytest.skip("there the whole path may be limited too")
+    options = {"file": f"{'a' * 221}.safetensors"}
+    with pytest.raises(Cancelled):
+        fit(new_backbone(), read(DATASET), tmp_path, at_step(2), **options)
+    assert "Resuming from step 2" in fit(new_backbone(), read(DATASET), tmp_path, **options).notes

@@ -85,3 +85,15 @@ def test_a_strangers_adapter_cannot_name_a_path(tmp_path, unet, recipe, message)
     save_adapter(random_adapter(unet), path := tmp_path / "a.safetensors", {"sba_recipe": recipe})
     with pytest.raises(SBAError, match=message):
         read_recipe(path)
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["a." * 45000 + "a=1", "[" + '"a" . ' * 15000 + "a]", "x={" + "a." * 45000 + "a=1}"],
+    ids=["key", "heading", "inline table"],
+)
+def test_a_key_of_very_many_parts_is_refused_before_it_is_parsed(tmp_path, monkeypatch, text):
+    (path := tmp_path / "r.toml").write_text(text)
+    monkeypatch.delattr("sba_core.cli.recipes.tomllib")
+    with pytest.raises(SBAError, match="more than 1000 full stops"):
+        read_recipe(path)

@@ -9,10 +9,10 @@ import pytest
 import torch
 
 from sba_core.data.buckets import Framing, choose_bucket
+from sba_core.memory.footprint import Shape
+from sba_core.model.backbone import Text
 from sba_core.settings import TrainSettings
-from sba_core.training.backbone import Text
-from sba_core.training.footprint import Shape
-from sba_core.training.order import batches, by_length, possible_calls
+from sba_core.training.batches import batches, by_length, possible_calls
 from sba_core.training.samples import Caption, Encoded, Item
 
 

@@ -18,6 +18,7 @@ from support import (
     Cancelled,
     contents,
     fit,
+    is_step,
     load_in_comfyui,
     picture,
     read,
@@ -28,14 +29,14 @@ from torch.testing import assert_close
 
 from harness.inprocess import import_comfyui, import_from_pack
 from sba_core import SBAError
-from sba_core.data import checking, images, listing, store
+from sba_core.data import checking, images, listing
+from sba_core.data.cache import DiskCache
 from sba_core.data.dataset import Example
 from sba_core.data.folder import read_dataset
-from sba_core.data.store import Store
 from sba_core.diffusers.backbone import DiffusersBackbone
+from sba_core.model.loss import noised, sample_losses
 from sba_core.settings import DatasetSettings
-from sba_core.training.encoding import encoded
-from sba_core.training.step import noised, sample_losses
+from sba_core.training.encode import encoded
 
 pytestmark = pytest.mark.usefixtures("cache")
 
@@ -186,7 +187,7 @@ def test_the_cache_is_never_inside_the_dataset(folder, monkeypatch):
 
 
 def fill(keys):
-    with (cache := Store()).in_use():
+    with (cache := DiskCache()).in_use():
         for key in keys:
             cache.put(key, bytes(1000))
     return cache
@@ -207,8 +208,8 @@ def test_the_least_recently_used_entries_go_and_no_other_file(cache, monkeypatch
 def test_a_live_run_keeps_its_entries_and_a_killed_one_does_not(monkeypatch):
     monkeypatch.setenv("SBA_CACHE_GB", "0")
     code = (
-        f"from {store.__name__} import Store\n"
-        "with (store := Store()).in_use():\n"
+        "from sba_core.data.cache import DiskCache\n"
+        "with (store := DiskCache()).in_use():\n"
         "    store.put('theirs', b'x'); print(flush=True); input()"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
@@ -285,7 +286,7 @@ def test_a_run_leaves_the_folder_alone_and_outlives_it(new_pipeline, folder, tmp
     assert contents(folder) == before
 
     def delete(progress):
-        if progress.loss is not None:
+        if is_step(progress):
             shutil.rmtree(folder, ignore_errors=True)
 
     bereft = fit(DiffusersBackbone(new_pipeline(), CPU), read(folder, flip=True), tmp_path, delete)
@@ -303,7 +304,7 @@ def test_a_picture_lost_before_it_is_encoded_is_named(backbone, folder, tmp_path
 
 def test_a_cache_deleted_during_a_run_stops_it_and_keeps_the_adapter(backbone, folder, cache):
     def delete(progress):
-        if progress.loss is not None:
+        if is_step(progress):
             for entry in cache.glob("*-entry"):
                 entry.unlink()
 

@@ -187,25 +187,27 @@ def test_the_trigger_is_early_and_not_doubled(caption, expected):
 TAGS = [f"tag {index}" for index in range(20)]
 
 
-def wordings(count=99, **settings):
+def caption_variants(count=99, **settings):
     found = variants(", ".join([*TAGS, "zwx"]), "zwx", DatasetSettings(**settings), count)
     return [wording.split(", ") for wording in found]
 
 
 def test_shuffling_keeps_the_trigger_the_leading_tags_and_every_other():
-    shuffled = wordings(shuffle_tags=True, keep_tags=2)
+    shuffled = caption_variants(shuffle_tags=True, keep_tags=2)
     assert len(set(map(tuple, shuffled))) == 16
     for tags in shuffled:
         assert tags[:3] == ["zwx", "tag 0", "tag 1"]
         assert sorted(tags[1:]) == sorted(TAGS)
-    assert wordings(3, shuffle_tags=True, keep_tags=2) == shuffled[:3]  # a longer run reuses these
-    assert wordings() == [["zwx", *TAGS]]
+    assert (
+        caption_variants(3, shuffle_tags=True, keep_tags=2) == shuffled[:3]
+    )  # a longer run reuses these
+    assert caption_variants() == [["zwx", *TAGS]]
 
 
 def test_tag_dropout_keeps_the_order_and_its_rate():
-    thinned = wordings(tag_dropout=0.25, caption_variants=99)
+    thinned = caption_variants(tag_dropout=0.25, caption_variants=99)
     for tags in thinned:
         assert tags[:2] == ["zwx", "tag 0"]
         assert tags[1:] == [tag for tag in TAGS if tag in tags]
     assert sum(len(tags) - 2 for tags in thinned) / (99 * 19) == pytest.approx(0.75, abs=0.03)
-    assert wordings(1, tag_dropout=1.0, keep_tags=0) == [["zwx"]]
+    assert caption_variants(1, tag_dropout=1.0, keep_tags=0) == [["zwx"]]

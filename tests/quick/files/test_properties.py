@@ -16,20 +16,21 @@ from zipfile import ZipFile
 import psutil
 import pytest
 import torch
-from support import DATASET, STORED, Cancelled, at_step, new_run, picture, read
+from support import DATASET, STORED, Cancelled, at_step, fit, messages, picture, read
 
-from sba_core import SBAError, inspection, load_adapter
+from sba_core import SBAError, load_adapter
+from sba_core.adapter import inspection
 from sba_core.cli.recipes import read_recipe
 from sba_core.data import report
-from sba_core.data.store import Store
+from sba_core.data.cache import DiskCache
 from sba_core.diffusers.backbone import DiffusersBackbone
+from sba_core.model.sampler import picture_size
 from sba_core.names import parts_of, portable
 from sba_core.sharing.bundle import install_bundle
-from sba_core.sharing.card import card_of
 from sba_core.sharing.identity import recorded
-from sba_core.sharing.library import Library
-from sba_core.training.metadata import picture_size
-from sba_core.training.state import read_run_header, read_state, state_bytes
+from sba_core.sharing.installed import InstalledAdapters
+from sba_core.sharing.summary import summary_of
+from sba_core.training.state_file import read_run_header, read_state, state_bytes
 
 ODD = [None, True, -1, 0, 2**63, 10**400, 1e308, math.nan, "", "a" * 5000, "\0", "\ud800", "../x"]
 ODD += [[], [[]], [2**40, 2**40], {}, {"a": None}, "[" * 100_000, "{}", "null", "F64", "BOOL"]
@@ -125,7 +126,7 @@ def test_adapter_files(tmp_path):
     def case(rng):
         path.unlink(missing_ok=True)
         path.write_bytes(mangled_safetensors(data, rng))
-        json.dumps(card_of(path))
+        json.dumps(summary_of(path))
         inspection.describe(adapter := load_adapter(path))
         assert all(64 <= side <= 4096 for side in picture_size([adapter], 0, 0))
         adapter.acts_on(torch.ones(77, 64))
@@ -152,9 +153,7 @@ def test_run_states_with_a_right_checksum_and_wrong_contents(new_pipeline, tmp_p
     def run(folder, listener):
         backbone = DiffusersBackbone(new_pipeline(), torch.device("cpu"))
         with contextlib.suppress(Cancelled, SBAError):
-            new_run(backbone, dataset, folder / "a.safetensors", ema=0.5, validate_every=1).train(
-                listener
-            )
+            fit(backbone, dataset, folder, listener, ema=0.5, validate_every=1)
 
     run(tmp_path, at_step(2))
     header, whole = read_run_header(path := next(tmp_path.glob("*/*.sba-run"))), read_state(path)
@@ -171,15 +170,17 @@ def test_run_states_with_a_right_checksum_and_wrong_contents(new_pipeline, tmp_p
         (folder / path.name).write_bytes(state_bytes(replace(header, step=step), state))
         run(
             folder.parent,
-            lambda progress, notes=notes: notes.append(progress.note) or at_step(3)(progress),
+            lambda progress, notes=notes: notes.append(progress) or at_step(3)(progress),
         )
-        outcomes[sum(("Resuming" in note) - ("is damaged" in note) for note in notes)] += 1
+        outcomes[
+            sum(("Resuming" in note) - ("is damaged" in note) for note in messages(notes))
+        ] += 1
     assert set(outcomes) == {1, -1}
 
 
 def test_bundles(tmp_path):
     data, path = (STORED / "1/bundle.sba.zip").read_bytes(), tmp_path / "a.zip"
-    library = Library([home := tmp_path / "deep" / "sba"], Store())
+    library = InstalledAdapters([home := tmp_path / "deep" / "sba"], DiskCache())
     home.mkdir(parents=True)
     with ZipFile(io.BytesIO(data)) as archive:
         whole = {name: archive.read(name) for name in archive.namelist()}

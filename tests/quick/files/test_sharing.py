@@ -16,14 +16,14 @@ from support import contents, random_adapter, same_weights
 from sba_core import SBAError, load_adapter, save_adapter
 from sba_core.adapter.file import read_header
 from sba_core.data import listing
-from sba_core.data.store import Store
+from sba_core.data.cache import DiskCache
 from sba_core.names import portable
-from sba_core.sharing import library as library_module
+from sba_core.sharing import installed as installed_module
 from sba_core.sharing.bundle import MANIFEST, install_bundle, write_bundle
-from sba_core.sharing.card import card_of
 from sba_core.sharing.identity import FileIdentity, recorded, tail_of
-from sba_core.sharing.library import Library
+from sba_core.sharing.installed import InstalledAdapters
 from sba_core.sharing.staging import install, staged
+from sba_core.sharing.summary import summary_of
 
 WORKFLOW = {"nodes": [], "note": "初音 (year:2019)"}
 
@@ -32,7 +32,7 @@ def new_library(base):
     roots = [base / "models", base / "output"]
     for root in roots:
         root.mkdir(parents=True)
-    return Library(roots, Store())
+    return InstalledAdapters(roots, DiskCache())
 
 
 @pytest.fixture
@@ -116,10 +116,10 @@ def test_no_name_leads_out_of_the_library(ours, write):
 def test_only_the_likely_file_is_hashed_and_only_once(ours, write, monkeypatch):
     monkeypatch.setattr(listing, "CLOCK_TICK", 0)
     paths = [write(ours.roots[0] / f"{seed}.safetensors", seed) for seed in range(6)]
-    hashed, sha256_of = [], library_module.sha256_of
-    monkeypatch.setattr(library_module, "sha256_of", lambda p: hashed.append(p) or sha256_of(p))
+    hashed, sha256_of = [], installed_module.sha256_of
+    monkeypatch.setattr(installed_module, "sha256_of", lambda p: hashed.append(p) or sha256_of(p))
     for _ in range(3):
-        restarted = Library(ours.roots, Store())
+        restarted = InstalledAdapters(ours.roots, DiskCache())
         assert restarted.find("old.safetensors", identity_of(paths[4])) == paths[4]
     assert hashed == [paths[4]]
     write(paths[4], seed=9)
@@ -129,7 +129,7 @@ def test_only_the_likely_file_is_hashed_and_only_once(ours, write, monkeypatch):
 def test_an_unwritable_cache_does_not_stop_a_file_from_loading(ours, write, monkeypatch, tmp_path):
     monkeypatch.setattr(listing, "CLOCK_TICK", 0)
     monkeypatch.setenv("SBA_CACHE_DIR", str((path := write(ours.roots[0] / "a.safetensors")) / "x"))
-    assert Library(ours.roots, Store()).find(path.name, identity_of(path)) == path
+    assert InstalledAdapters(ours.roots, DiskCache()).find(path.name, identity_of(path)) == path
 
 
 def test_a_record_counts_for_its_own_name_alone():
@@ -151,7 +151,8 @@ def test_a_record_counts_for_its_own_name_alone():
 def test_installing_overwrites_and_hides_nothing_and_keeps_no_twin(ours, write, tmp_path):
     write(ours.roots[0] / "a.safetensors", 1), write(ours.roots[1] / "a_2.safetensors", 2)
     before = contents(ours.roots[1]), installed(ours)
-    uploads = [write(tmp_path / f"upload{n}", seed) for n, seed in enumerate((3, 2))]
+    uploads = [write(tmp_path / "new", 3), tmp_path / "twin"]
+    uploads[1].write_bytes((ours.roots[1] / "a_2.safetensors").read_bytes())
     done = install(ours, ours.roots[0], [staged("a.safetensors", path) for path in uploads])
     assert [(one.name, one.new) for one in done] == [
         ("a_3.safetensors", True),
@@ -308,7 +309,7 @@ def test_any_damage_to_a_bundle_gives_the_same_files_or_a_named_error(members, t
 
 def test_a_card_shows_only_a_small_picture_from_the_file_itself(write, tmp_path):
     def thumbnail(url):
-        return card_of(write(tmp_path / "a", **{"modelspec.thumbnail": url}))["thumbnail"]
+        return summary_of(write(tmp_path / "a", **{"modelspec.thumbnail": url}))["thumbnail"]
 
     def encoded(side):
         Image.new("1", (side, side)).save(data := io.BytesIO(), "PNG")
@@ -318,5 +319,5 @@ def test_a_card_shows_only_a_small_picture_from_the_file_itself(write, tmp_path)
     svg = f"data:image/svg+xml;base64,{base64.b64encode(b'<svg/>').decode()}"
     for url in ("https://example.com/a.png", svg, encoded(5000), "data:image/png;base64,é"):
         assert thumbnail(url) == ""
-    card = card_of(write(tmp_path / "b", sba_trigger="x" * 10**6))
+    card = summary_of(write(tmp_path / "b", sba_trigger="x" * 10**6))
     assert (card["rank"], card["bases"], len(card["trigger"])) == (1, 3, 1000)

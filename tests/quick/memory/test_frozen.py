@@ -14,8 +14,8 @@ from benchmarks.meters import Allocations
 from harness.inprocess import import_from_pack
 from sba_core import apply_adapter, inject_sba_into_diffusers_unet
 from sba_core.diffusers.unet import view_of
-from sba_core.frozen import attention, convolution
-from sba_core.frozen.weights import lend
+from sba_core.memory.layers import attention, convolution
+from sba_core.memory.weights import load_frozen_weights
 
 
 @pytest.mark.parametrize("tile", [1, 7 * 11, 2 * 19 * 11, 2**21])
@@ -75,7 +75,7 @@ def test_weights_stored_in_a_narrower_format_are_not_kept_as_cast_copies(unet):
         return adapter.lora_A[0].grad, memory.peak
 
     with ExitStack() as undo:
-        lend(undo, view_of(narrow), CPU, torch.float32)
+        load_frozen_weights(undo, view_of(narrow), CPU, torch.float32)
         (found, peak), (expected, plain_peak) = gradient(narrow), gradient(unet)
     assert_close(found, expected, rtol=1e-4, atol=1e-4)
     assert peak - plain_peak < sum(weight.nbytes for weight in weights) / 2
@@ -96,6 +96,6 @@ def test_injecting_changes_no_sample_and_no_gradient(unet):
 def test_the_packs_copy_and_the_librarys_each_keep_their_own_operator():
     q = torch.randn(1, 2, 5, 8, requires_grad=True)
     ours = attention.attention(q, q, q)
-    theirs = import_from_pack("sba_core.frozen.attention").attention(q, q, q)
+    theirs = import_from_pack("sba_core.memory.layers.attention").attention(q, q, q)
     assert ours.grad_fn.name() != theirs.grad_fn.name()
     assert_close(torch.autograd.grad(ours.sum(), q), torch.autograd.grad(theirs.sum(), q))

@@ -145,7 +145,7 @@ def test_a_list_of_mixed_sizes_trains_as_one_run(server):
             None, "sizes", latents=latents, conditioning=conditioning, steps=3, batch_size=2
         )
         assert trained(server, graph, node).lora_B[0].any()
-    assert len(list(server.base.glob("output/sba/sizes_?????.*"))) == 3
+    assert len(list(server.base.glob("output/sba/sizes_?????.*"))) == 2  # the first two are one run
 
 
 def test_latents_that_cannot_be_trained_are_refused(server):

@@ -1,6 +1,7 @@
 """The nodes on a real ComfyUI server."""
 
 import json
+from itertools import count
 
 import pytest
 import torch
@@ -125,9 +126,13 @@ def test_three_nodes_train_and_the_loader_gives_the_same_picture(server, base):
 
 
 def test_the_node_fits_a_memory_limit_says_how_and_leaves_the_model_alone(server, base):
+    runs = count()
+
     def trained(**settings):
         graph = Graph()
-        node = graph.train(graph.dataset(), "fitted", steps=2, batch_size=8, **settings)
+        node = graph.train(
+            graph.dataset(), f"fitted {next(runs)}", steps=2, batch_size=8, **settings
+        )
         return server.run(graph)[node.id]["text"][0]
 
     assert "as loaded. Recomputing nothing" in trained()

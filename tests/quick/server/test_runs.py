@@ -1,22 +1,27 @@
 """Stopping, continuing and watching a run on a real ComfyUI server."""
 
 import json
+import os
+import signal
+import time
+from functools import partial
 
 import pytest
 import torch
 from PIL import Image
-from support import arm, same_weights, sample, saved
+from support import NEW_ADAPTER, arm, same_weights, sample, saved
 
 from harness.graph import Graph
-from harness.server import WorkflowError
+from harness.server import WorkflowError, running_server
 from sba_core import load_adapter
+from sba_core.training.state_file import read_run_header
 
-RECIPE = {"steps": 8, "batch_size": 2, "lr": 0.01, "ema": 0.9, "checkpointing": "on"}
+SETTINGS = {"steps": 8, "batch_size": 2, "lr": 0.01, "ema": 0.9, "checkpointing": "on"}
 
 
 def train(server, name, **settings):
     graph = Graph()
-    node = graph.train(graph.dataset(trigger="zwx"), name, **{**RECIPE, **settings})
+    node = graph.train(graph.dataset(trigger="zwx"), name, **{**SETTINGS, **settings})
     return server.run(graph)[node.id]
 
 
@@ -93,10 +98,10 @@ def test_memory_and_the_model_are_as_before_after_cancels_failures_and_finishes(
     size, hooks = census(forget=True)
     slack = 200_000  # an adapter is 900 kB
     stops = [("interrupt", "cancelled")] * 3 + [("nan", "no longer a number at step 3")] * 2
-    for seed, (event, message) in enumerate([*stops, ("oom", "ran out of memory.*from step 2")]):
+    for seed, (event, message) in enumerate([*stops, ("oom", "does not fit.*from step 2")]):
         arm(server, event, 3)
         with pytest.raises(WorkflowError, match=message):
-            train(server, "stopped", seed=seed)
+            train(server, "stopped", seed=seed, precision="16")
         assert census() == [pytest.approx(size, abs=slack), hooks]
     for seed in range(3):
         train(server, "finished", seed=seed, steps=2, preview_prompts="a", preview_steps=1)
@@ -123,3 +128,72 @@ def test_the_node_shows_a_newcomer_few_settings(server):
     }
     basic = [name for name, options in widgets.items() if not options.get("advanced")]
     assert basic == ["name", "steps", "lr", "batch_size", "seed", "preview_prompts"]
+
+
+def saving_nodes(name):
+    graph = Graph()
+    trained = graph.train(graph.dataset(), f"{name}_trained", steps=2)
+    copy = graph.add("SBASave", adapter=trained[1], name=f"{name}_copy")
+    links = {"model": graph.model, "clip": graph.clip, "adapter": trained[1]}
+    small = {"prompt": "a", "size": 64, "pictures": 1, "steps": 2, "cfg": 1.0}
+    return graph, [trained, copy, graph.add("SBAExportLoRA", **links, name=name, **small)]
+
+
+def test_a_deleted_result_is_written_again_and_only_then(server):
+    graph, nodes = saving_nodes("deleted")
+
+    def files():
+        server.run(graph)
+        return sorted(server.base.glob("output/*/deleted*.safetensors"))
+
+    first = files()
+    assert len(first) == len(nodes) and files() == first
+    for path in first[:2]:
+        path.unlink()
+        assert files() == files() == first
+    first[2].unlink()
+    assert len([path for path in files() if "trained" in path.name]) == 1
+
+
+def test_a_finished_run_is_used_again_once_comfyui_has_forgotten_it(server):
+    first = train(server, "once")
+    server.free(everything=True)
+    again = train(server, "once")
+    assert "once_00001.safetensors is the finished result" in again["sba_run"][0]["notes"][0]
+    assert again["sba_run"][0]["loss"] == first["sba_run"][0]["loss"]
+    unlocked = load_adapter(saved(server, train(server, "once", lock_to_trigger=False)))
+    assert same_weights(unlocked, load_adapter(saved(server, again))) and not unlocked.lock
+    assert len(list(server.base.glob("output/sba/once_*"))) == 3  # with one run's folder
+
+
+def test_a_folder_that_comfyui_does_not_list_is_numbered_too(server):
+    for seed in range(2):
+        graph = Graph()
+        adapter = graph.add("SBAInject", model=graph.model, **{**NEW_ADAPTER, "seed": seed})
+        graph.add("SBASave", adapter=adapter[0], name=".git/a")
+        server.run(graph)
+    names = sorted(path.name for path in server.base.glob("output/sba/.git/*"))
+    assert names == ["a_00001.safetensors", "a_00002.safetensors"]
+
+
+@pytest.mark.parametrize("name", ["猫" * 78, "a" * 250, "a" * 256 + "/b"], ids=len)
+def test_a_name_that_is_too_long_is_refused_when_queued(server, name):
+    with pytest.raises(WorkflowError, match="too long for a file"):
+        server.queue(saving_nodes(name)[0])
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows cannot send Ctrl-C to one process")
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_quitting_comfyui_saves_the_last_whole_step(tmp_path, request, stop):
+    request.addfinalizer(partial(signal.signal, stop, signal.signal(stop, lambda *_: None)))
+    with running_server(tmp_path, "--cpu") as server:  # which would inherit an ignored signal
+        graph = Graph()
+        graph.train(graph.dataset(resolution=64), "night", steps=100_000)
+        server.queue(graph)
+        while "loss=" not in server.log():
+            server.request("/queue")
+            time.sleep(0.1)
+        server.process.send_signal(stop)
+        assert server.process.wait(60) == {signal.SIGINT: 0, signal.SIGTERM: -stop}[stop]
+    (state,), (file,) = (list(tmp_path.glob(f"output/sba/{p}")) for p in ("*/*-run", "*_stopped*"))
+    assert read_run_header(state).step == int(load_adapter(file).metadata["sba_steps"]) > 0

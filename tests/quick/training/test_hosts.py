@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from tempfile import mkdtemp
 
 import numpy as np
 import pytest
@@ -32,7 +33,7 @@ from sba_core import UNetAdapter, apply_adapter, load_adapter, save_adapter
 from sba_core.diffusers.backbone import DiffusersBackbone
 from sba_core.diffusers.unet import view_of
 from sba_core.settings import AdapterSettings, ModelSettings, TrainSettings
-from sba_core.training.fitting import fitted
+from sba_core.training.trainer import Trainer
 
 comfy = import_comfyui()
 ComfyBackbone = import_from_pack("nodes.host.backbone").ComfyBackbone
@@ -63,7 +64,7 @@ def comfy_output(model, inputs):
 def trained(backbone, folder, shape=None, **settings):
     start = UNetAdapter.create(backbone.unet, shape or AdapterSettings(4), seed=0)
     settings = {"steps": 6, "batch_size": 2, "lr": 0.01, "lr_gate": 0.01, **settings}
-    return fit(backbone, read(DATASET), folder, start=start, **settings)
+    return fit(backbone, read(DATASET), Path(mkdtemp(dir=folder)), start=start, **settings)
 
 
 def test_a_file_from_either_host_gives_the_same_output_in_both(pipeline, unet, tmp_path):
@@ -112,7 +113,8 @@ def test_checkpointed_equals_plain_and_the_weights_are_only_borrowed(tmp_path):
     assert same_weights(on, off)
     backbone = ComfyBackbone(model, clip, vae)
     backbone.encode_text("")
-    with fitted(backbone, on, random_data((1, 8, 8, 77)), TrainSettings()):
+    with Trainer(backbone, on, random_data((1, 8, 8, 77)), TrainSettings()) as trainer:
+        trainer.prepare_unet()
         assert not comfy.model_management.current_loaded_models
         for name, p in model.model.named_parameters():
             assert p.data_ptr() == before[name][0].data_ptr()

@@ -13,11 +13,11 @@ from torch.testing import assert_close
 
 from sba_core import load_adapter
 from sba_core.diffusers.backbone import DiffusersBackbone
-from sba_core.optim.recipe import rate_factor
+from sba_core.model.loss import batch_of, draw_noise, sample_losses
+from sba_core.model.noise import NoiseSchedule
+from sba_core.optim.schedule import lr_factor
 from sba_core.settings import TrainSettings
-from sba_core.training import loop
-from sba_core.training.objective import NoiseSchedule
-from sba_core.training.step import batch_of, draw_noise, sample_losses
+from sba_core.training import trainer
 
 SDXL = {"beta_schedule": "scaled_linear", "beta_start": 0.00085, "beta_end": 0.012}
 PREDICTIONS = ["epsilon", "v_prediction"]
@@ -33,7 +33,7 @@ def dataset(tmp_path):
 def seen(monkeypatch):
     """Every training batch, as the UNet gets it."""
     batches = []
-    monkeypatch.setattr(loop, "batch_of", lambda *a: batches.append(batch_of(*a)) or batches[-1])
+    monkeypatch.setattr(trainer, "batch_of", lambda *a: batches.append(batch_of(*a)) or batches[-1])
     return batches
 
 
@@ -141,7 +141,7 @@ def test_the_schedules_are_diffusers_after_a_warm_up_that_wastes_no_step(schedul
     theirs = get_scheduler(schedule, optimizer, num_warmup_steps=4, num_training_steps=20)
     settings = TrainSettings(steps=20, warmup=0.2, lr_schedule=schedule)
     expected = [0.25, 0.5, 0.75, 1, *map(theirs.lr_lambdas[0], range(4, 20))]
-    assert [rate_factor(done, settings) for done in range(20)] == pytest.approx(expected)
+    assert [lr_factor(done, settings) for done in range(20)] == pytest.approx(expected)
 
 
 def test_the_weighted_draw_of_timesteps_estimates_the_even_mean():

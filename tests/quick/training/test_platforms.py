@@ -9,16 +9,16 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
-from support import DATASET, Cancelled, at_step, fit, read
+from support import DATASET, Cancelled, at_step, fit, is_step, read
 
 from sba_core import SBAError, files
-from sba_core.data.store import Store
-from sba_core.progress import ConsoleBars, say
+from sba_core.data.cache import DiskCache
+from sba_core.progress import ConsoleBars, log
 
 
 def test_a_note_outside_the_consoles_code_page_is_escaped(monkeypatch):
     monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "cp1252"))
-    say(ConsoleBars(), "Locked to 'é猫'")
+    log(ConsoleBars(), "Locked to 'é猫'")
     assert sys.stdout.buffer.getvalue().strip() == b"Locked to '\xe9\\u732b'"
 
 
@@ -81,7 +81,7 @@ def test_a_held_state_does_not_end_a_run_and_goes_once_it_is_released(new_backbo
     seen = {}
 
     def scanner(progress):
-        if progress.loss is not None:
+        if is_step(progress):
             seen[progress.done] = states()
             if progress.done == 2:
                 hold(tmp_path.glob("*/*.sba-run"))
@@ -127,7 +127,7 @@ def test_a_state_that_cannot_be_opened_is_waited_for_and_never_trained_over(
 
 def test_a_held_cache_entry_does_not_keep_the_others_from_being_trimmed(cache, monkeypatch, hold):
     monkeypatch.setenv("SBA_CACHE_GB", "0")
-    store = Store()
+    store = DiskCache()
     with store.in_use():
         for key in "abc":
             store.put(key, b"data")

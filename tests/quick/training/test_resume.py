@@ -8,72 +8,28 @@ from random import Random
 
 import pytest
 import torch
+from runs import assert_same, states
 from safetensors.torch import save_file
 from support import (
-    CPU,
     Cancelled,
     at_step,
     fit,
+    is_step,
     load_in_comfyui,
-    new_run,
+    messages,
     random_adapter,
     read,
     same_weights,
-    texture,
     unet_inputs,
 )
 from torch.testing import assert_close
 
 from harness.inprocess import import_comfyui, import_from_pack
-from sba_core import Adalite, SBAError, load_adapter
-from sba_core.diffusers.backbone import DiffusersBackbone
-from sba_core.training import run_folder
-from sba_core.training.state import read_run_header
-
-RECIPE = {"steps": 6, "batch_size": 2, "validate_every": 1}
-
-
-@pytest.fixture
-def folder(tmp_path):
-    (folder := tmp_path / "data").mkdir()
-    for seed, size in enumerate([(64, 64)] * 3 + [(128, 64)] * 2):
-        texture(size, seed).save(folder / f"{seed}.png")
-        (folder / f"{seed}.txt").write_text(f"picture {seed}, red, round, " * (1 + 9 * (seed == 0)))
-    return folder
-
-
-@pytest.fixture
-def out(tmp_path):
-    return tmp_path / "out"
-
-
-@pytest.fixture
-def run(new_pipeline, folder, out):
-    def run(listener=lambda _: None, pipeline=None, into=out, **settings):
-        backbone = DiffusersBackbone(pipeline or new_pipeline(), CPU)
-        dataset = read(folder, flip=True, shuffle_tags=True, tag_dropout=0.2)
-        return fit(backbone, dataset, into, listener, **{**RECIPE, **settings})
-
-    return run
-
-
-@pytest.fixture
-def stop(run):
-    def stop(step, **options):
-        with pytest.raises(Cancelled):
-            run(at_step(step), **options)
-
-    return stop
-
-
-def states(out):
-    return sorted(out.glob("*/*.sba-run"))
-
-
-def assert_same(a, b):
-    assert same_weights(a.adapter, b.adapter)
-    assert same_weights(load_adapter(a.best), load_adapter(b.best))
-    assert (a.losses, a.validation) == (b.losses, b.validation)
+from sba_core import Adalite, SBAError, UNetAdapter, load_adapter
+from sba_core.settings import AdapterSettings, TrainSettings
+from sba_core.training import checkpoint
+from sba_core.training.resume_key import resume_key_of
+from sba_core.training.state_file import read_run_header
 
 
 @pytest.mark.parametrize(
@@ -98,7 +54,7 @@ def test_2_and_2_and_2_steps_equal_6_even_from_a_renamed_state(run, stop, out, t
 
 
 def test_a_users_backup_of_states_is_never_deleted(run, stop, out, monkeypatch):
-    monkeypatch.setattr(run_folder, "KEPT_RUNS", 1)
+    monkeypatch.setattr(checkpoint, "KEPT_RUNS", 1)
     for seed in (2, 1, 0):
         stop(2, seed=seed)
         (backup := out / f"backup {seed}").mkdir()
@@ -173,30 +129,37 @@ def test_a_cancel_in_backward_keeps_the_last_whole_step_and_the_model(run, pipel
 
 def test_a_half_made_update_is_never_saved(run, out, tmp_path, monkeypatch):
     update, calls = Adalite._update, []
+    error = Cancelled
 
-    def run_out_half_way(*args):
+    def fail_half_way(*args):
         calls.append(1)
         if len(calls) == 3:
-            raise torch.OutOfMemoryError
+            raise error
         update(*args)
 
-    with pytest.raises(SBAError, match=r"out of memory.*checkpointing.*continues from step 2\.$"):
-        run(
-            at_step(3, lambda: monkeypatch.setattr(Adalite, "_update", run_out_half_way)),
-            save_every=2,
-        )
+    def arm():
+        monkeypatch.setattr(Adalite, "_update", fail_half_way)
+
+    whole = run(into=tmp_path / "whole")
+    with pytest.raises(Cancelled):
+        run(at_step(3, arm), save_every=2)
+    assert not list(out.glob("*_at_[34].safetensors"))
+    assert_same(run(checkpointing="on"), whole)
+
     monkeypatch.undo()
-    assert not list(out.glob("*.safetensors"))
-    assert_same(run(checkpointing="on"), run(into=tmp_path / "whole"))
+    error, calls = torch.OutOfMemoryError, []
+    assert_same(run(at_step(3, arm), into=tmp_path / "goes on", save_every=2), whole)
+    assert len(calls) > 3
 
 
 def test_a_change_starts_a_new_run_says_so_and_leaves_the_old_one(
     run, stop, new_pipeline, folder, out, unet
 ):
     def differing(**options):
-        notes = []
+        events = []
         with pytest.raises(Cancelled):
-            run(lambda progress: notes.append(progress.note) or at_step(1)(progress), **options)
+            run(lambda progress: events.append(progress) or at_step(1)(progress), **options)
+        notes = messages(events)
         assert not any("Resuming" in note for note in notes)
         for path in set(states(out)) - {kept}:
             path.unlink()
@@ -209,7 +172,7 @@ def test_a_change_starts_a_new_run_says_so_and_leaves_the_old_one(
 
     stop(3)
     (kept,) = states(out)
-    assert differing(lr=1e-3, steps=7) == "steps, lr"
+    assert differing(lr=1e-3, steps=5) == "steps, lr"
     assert differing(start=random_adapter(unet)) == "adapter"
     assert differing(validation=read(folder)) == "validation"
     for part, name in {"unet": "model", "vae": "VAE", "text_encoder": "CLIP"}.items():
@@ -225,10 +188,10 @@ def test_a_change_starts_a_new_run_says_so_and_leaves_the_old_one(
 def test_old_states_are_pruned(stop, out, monkeypatch):
     stop(5, save_every=1)
     assert [read_run_header(path).step for path in states(out)] == [4, 5]
-    monkeypatch.setattr(run_folder, "KEPT_RUNS", 1)
+    monkeypatch.setattr(checkpoint, "KEPT_RUNS", 1)
     stop(1, seed=1)
     stop(1, seed=2)
-    assert sorted(read_run_header(path).recipe["seed"] for path in states(out)) == [1, 2]
+    assert sorted(read_run_header(path).resume_key["seed"] for path in states(out)) == [1, 2]
 
 
 @pytest.mark.parametrize(
@@ -270,7 +233,11 @@ def test_the_same_run_cannot_be_trained_twice_at_once(run):
 def test_files_are_never_overwritten(run, out):
     first = run(steps=1)
     before = first.path.read_bytes()
-    assert (first.path.name, run(steps=2).path.name) == ("a.safetensors", "a_2.safetensors")
+    with pytest.raises(SBAError, match=r"a\.safetensors exists already"):
+        run(steps=2)
+    late = at_step(2, lambda: (out / "b.safetensors").write_text("precious"))
+    assert run(late, file="b.safetensors").path.name == "b_2.safetensors"
+    assert (out / "b.safetensors").read_text() == "precious"
     assert first.path.read_bytes() == before
 
 
@@ -317,8 +284,8 @@ def test_what_can_be_known_is_said_before_any_work(run, out, monkeypatch):
     with pytest.raises(SBAError, match="Cannot write"):
         run(events.append)
     out.unlink()
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=10**6))
-    with pytest.raises(SBAError, match=r"needs .* GB .* 0.001 GB is free"):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=10**5))
+    with pytest.raises(SBAError, match=r"needs .* GB .* 0.0001 GB is free"):
         run(events.append)
     assert not events and not list(out.iterdir())
 
@@ -341,6 +308,126 @@ def test_in_comfyui_a_changed_lora_is_another_run_and_a_sampling_patch_is_not(fo
             comfy.model_management.load_models_gpu(
                 [model]
             )  # which writes the LoRA into the weights
-        return new_run(build(model, clip, vae), read(folder), out / "a.safetensors").folder.key
+        backbone = build(model, clip, vae)
+        start = UNetAdapter.create(backbone.unet, AdapterSettings(), seed=0)
+        return resume_key_of(
+            backbone, start, TrainSettings(), dataset=read(folder), validation=None
+        )
 
     assert key(0.5) == key(0.5, patched=True) != key(1.0)
+
+
+def test_a_copy_of_the_runs_folder_or_of_a_state_in_it_is_never_pruned(run, stop, out):
+    stop(2)
+    (state,) = states(out)
+    own = state.parent
+    copies = [shutil.copy(state, state.with_stem("step_2 - Copy"))]
+    for name in (f"backup_{own.name}", f"{own.name} - Copy", "a_run_0123abcd"):
+        copies.append(shutil.copytree(own, out / name) / state.name)
+    assert "Resuming from step 2" in run(save_every=1).notes
+    assert all(path.exists() for path in copies) and not state.exists()
+
+
+@pytest.mark.parametrize("known", ["when saved", "when resumed", "both"])
+def test_a_new_key_in_the_optimizers_state_does_not_keep_a_run_from_resuming(
+    run, stop, tmp_path, monkeypatch, known
+):
+    update = Adalite._update
+
+    def with_more_state(self, p, group):
+        update(self, p, group)
+        state = self.state[p]
+        state["calls"], state["peak"] = state.get("calls", 0) + 1, p.detach().abs().amax(0)
+
+    whole = run(into=tmp_path / "whole")
+    monkeypatch.setattr(Adalite, "_update", update if known == "when resumed" else with_more_state)
+    stop(3)
+    monkeypatch.setattr(Adalite, "_update", update if known == "when saved" else with_more_state)
+    resumed = run()
+    assert "Resuming from step 3" in resumed.notes
+    assert_same(resumed, whole)
+
+
+def test_a_state_that_cannot_be_read_is_neither_written_over_nor_deleted(run, stop, out):
+    stop(2)
+    (state,) = states(out)
+    state.write_bytes(damaged := state.read_bytes()[:-9])
+    stop(3, save_every=1)
+    assert "Resuming from step 3" in run(save_every=1).notes
+    assert states(out) == [state] and state.read_bytes() == damaged
+
+
+def test_raising_steps_goes_on_to_the_new_end_with_comparable_losses(run, stop, out):
+    stop(3, steps=4, validate_every=0)
+    stop(5, steps=900, validate_every=0)
+    seen = []
+    with pytest.raises(Cancelled):
+        run(lambda event: seen.append(event) or at_step(7)(event), steps=1000, lr=5e-3)
+    assert "Resuming from step 5" in messages(seen) and seen[-2].total == 1000
+    assert len(list(out.glob("a_run_*"))) == 1
+    assert {read_run_header(path).first_steps for path in states(out)} == {4}
+
+
+def test_a_raised_run_finishes_and_a_lowered_one_leaves_the_state_alone(run, stop, out):
+    stop(3)
+    short = run(steps=4, file="a_1.safetensors", name="a")
+    assert "differs in: steps" in " ".join(short.notes) and len(states(out)) == 1
+    raised = run(steps=8)
+    assert "Resuming from step 3" in raised.notes and len(raised.losses) == 8
+    assert not states(out)
+    assert run(steps=8, reused=True).losses == raised.losses
+
+
+def test_a_stopped_file_copied_to_the_output_is_no_finished_result(run, stop, out, tmp_path):
+    stop(2)
+    before = shutil.copy(out / "a_stopped_at_2.safetensors", out / "a.safetensors").read_bytes()
+    resumed = run()
+    assert "Resuming from step 2" in resumed.notes and resumed.path.name == "a_2.safetensors"
+    assert_same(resumed, run(into=tmp_path / "whole"))
+    assert (out / "a.safetensors").read_bytes() == before
+
+
+def test_a_run_resumes_beside_the_result_of_another_with_its_name(run, stop, folder, tmp_path):
+    stop(2)
+    caption = (folder / "1.txt").read_text()
+    (folder / "1.txt").write_text("edited")
+    before = (other := run().path).read_bytes()
+    (folder / "1.txt").write_text(caption)
+    resumed = run()
+    assert "a.safetensors is not this run's result" in resumed.notes[0]
+    assert_same(resumed, run(into=tmp_path / "whole"))
+    assert other.read_bytes() == before
+    assert run(reused=True).path == resumed.path != other
+
+
+@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
+def test_in_comfyui_a_change_inside_a_bypass_lora_is_seen_and_using_it_is_none(folder, out, dtype):
+    comfy, build = import_comfyui(), import_from_pack("nodes.host.backbone").ComfyBackbone
+    loaded, layer = load_in_comfyui(dtype), "unet.up_blocks.1.attentions.1.proj_out"
+
+    def backbone(size=0.011, strength=1.0):
+        up, down = torch.full((64, 2), size), torch.full((2, 64), 0.013)
+        lora = {f"{layer}.lora_B.weight": up, f"{layer}.lora_A.weight": down}
+        with torch.inference_mode():
+            model, _ = comfy.sd.load_bypass_lora_for_models(loaded[0], None, lora, strength, 0)
+        return lambda: build(model, *loaded[1:])
+
+    def notes(new):
+        seen = []
+        with pytest.raises(Cancelled):
+            fit(
+                new(),
+                read(folder),
+                out,
+                lambda event: seen.append(event) or (is_step(event) and cancel()),
+            )
+        return " ".join(messages(seen))
+
+    def cancel():
+        raise Cancelled
+
+    notes(first := backbone())
+    assert "Resuming from step 1" in notes(first)
+    assert "Resuming from step 2" in notes(backbone())
+    for changed in (backbone(size=0.02), backbone(strength=0.5)):
+        assert "differs in: bypass LoRAs." in notes(changed)

@@ -1,12 +1,13 @@
 import weakref
+from itertools import count
 
 import pytest
 import torch
 from support import CPU, DATASET, HELD_OUT, fit, picture, read, same_weights
 
 from sba_core.diffusers.backbone import DiffusersBackbone
-from sba_core.training import loop
-from sba_core.training.step import Batch, noised
+from sba_core.model.loss import Batch, noised
+from sba_core.training import trainer
 
 
 @pytest.fixture
@@ -22,10 +23,12 @@ def mixed(tmp_path):
 
 @pytest.fixture
 def run(new_pipeline, mixed, tmp_path):
+    runs = count()
+
     def run(pipeline=None, dataset=mixed, validation=None, **settings):
         backbone = DiffusersBackbone(pipeline or new_pipeline(), CPU, "mini")
         settings = {"batch_size": 2, "validation": validation, **settings}
-        return fit(backbone, dataset, tmp_path / "out", **settings)
+        return fit(backbone, dataset, tmp_path / f"out_{next(runs)}", **settings)
 
     return run
 
@@ -59,8 +62,8 @@ def test_accumulation_equals_a_larger_batch(run, tmp_path, monkeypatch):
         each = (noised(backbone, [s], t, torch.Generator().manual_seed(0)) for s in samples)
         return Batch(*map(torch.cat, zip(*each, strict=True)))
 
-    monkeypatch.setattr(loop, "batch_of", with_fixed_noise)
-    monkeypatch.setattr("sba_core.training.objective._LEAN", 1.0)  # no weights for the timesteps
+    monkeypatch.setattr(trainer, "batch_of", with_fixed_noise)
+    monkeypatch.setattr("sba_core.model.noise._LEAN", 1.0)  # no weights for the timesteps
     common = {"dataset": dataset, "caption_dropout": 0, "steps": 3}
     whole, parts = run(batch_size=4, **common), run(batch_size=3, accumulation=2, **common)
     assert parts.losses == pytest.approx(whole.losses, rel=1e-3)
@@ -79,7 +82,7 @@ def test_fp16_scales_the_loss_and_redoes_a_step_that_overflows(run, new_pipeline
     )
     outcome = run(pipeline, read(tmp_path / "one"), steps=3)
     assert len(outcome.losses) == 3 < len(scaled) - 1
-    assert min(scaled) > 1
+    assert min(scaled[1:]) > 1
     assert outcome.adapter.is_finite()
     assert outcome.adapter.lora_B[0].any()
 
@@ -89,7 +92,7 @@ def test_the_text_encoders_are_gone_before_the_first_step(new_pipeline):
     encoders = [weakref.ref(pipeline.components[n]) for n in ("text_encoder", "text_encoder_2")]
     backbone = DiffusersBackbone(pipeline, CPU)
     del pipeline
-    assert backbone.make_room() > 0
+    assert backbone.free_memory() > 0
     assert [encoder() for encoder in encoders] == [None, None]
 
 

@@ -20,6 +20,7 @@ from support import (
     at_step,
     fit,
     load_in_comfyui,
+    messages,
     random_adapter,
     read,
     same_weights,
@@ -30,11 +31,11 @@ from support import (
 from harness.inprocess import import_from_pack
 from sba_core import SBAError, apply_adapter, load_adapter
 from sba_core.diffusers.backbone import DiffusersBackbone
+from sba_core.model.backbone import Sampling
+from sba_core.model.hashing import fingerprint
 from sba_core.settings import ModelSettings, TrainSettings, WatchSettings
-from sba_core.training.backbone import Sampling
-from sba_core.training.curve import binned, smoothed
-from sba_core.training.identity import fingerprint
-from sba_core.training.recipe import with_steps
+from sba_core.training.job import with_steps
+from sba_core.training.reports import binned, smoothed
 from sba_core.training.samples import Item
 from sba_core.training.validation import Validator, hold_out
 
@@ -43,6 +44,7 @@ from sba_core.training.validation import Validator, hold_out
 def run(new_pipeline, tmp_path):
     def run(dataset=None, pipeline=None, **settings):
         backbone = DiffusersBackbone(pipeline or new_pipeline(), CPU, "mini")
+        shutil.rmtree(tmp_path / "out", ignore_errors=True)
         return fit(backbone, dataset or read(DATASET, trigger="zwx"), tmp_path / "out", **settings)
 
     return run
@@ -153,16 +155,18 @@ def test_both_hosts_paint_the_same_picture(tmp_path, unet, v_prediction):
         DiffusersBackbone.load(folder, ModelSettings("fp32")),
     )
 
-    def paint(backbone, adapter):
+    def sample_image(backbone, adapter):
         texts = map(backbone.encode_prompt, ("a red circle", ""))
-        return backbone.paint(adapter, *texts, Sampling((128, 64), 3, 7, 3.0), lambda: None).cpu()
+        return backbone.sample_image(
+            adapter, *texts, Sampling((128, 64), 3, 7, 3.0), lambda: None
+        ).cpu()
 
-    ours, theirs = (paint(backbone, random_adapter(unet)) for backbone in backbones)
+    ours, theirs = (sample_image(backbone, random_adapter(unet)) for backbone in backbones)
     assert (
         (ours - theirs).abs().max()
         < 1 / 255
         < 0.05
-        < (ours - paint(backbones[0], None)).abs().max()
+        < (ours - sample_image(backbones[0], None)).abs().max()
     )
     assert fingerprint(backbones[0].unet) == fingerprint(backbones[1].unet)
 
@@ -175,7 +179,7 @@ def test_the_commands_previews_begin_with_the_base_and_end_with_the_saved_file(r
     backbone = DiffusersBackbone(pipeline, CPU)
     texts = [backbone.encode_prompt(text) for text in ("a red circle", "")]
     for file in (files[0], files[-1]):
-        pixels = backbone.paint(None, *texts, Sampling((64, 64), 0, 2, 7.0), lambda: None)
+        pixels = backbone.sample_image(None, *texts, Sampling((64, 64), 0, 2, 7.0), lambda: None)
         assert np.array_equal((pixels * 255).byte(), Image.open(file))
         apply_adapter(pipeline.unet, load_adapter(outcome.path))
 
@@ -188,7 +192,7 @@ def test_a_preview_that_runs_out_of_memory_does_not_end_the_run(run, pipeline):
     events = []
     outcome = run(pipeline=pipeline, listener=events.append, preview_prompts="a", preview_steps=1)
     assert len(outcome.losses) == 4
-    assert any("Lower preview_size" in event.note for event in events)
+    assert any("Lower preview_size" in text for text in messages(events))
 
 
 def test_too_many_prompts_are_refused():

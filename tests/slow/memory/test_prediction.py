@@ -9,8 +9,7 @@ from support import (
 from benchmarks.meters import Allocations, Operations
 from sba_core import UNetAdapter
 from sba_core.settings import AdapterSettings, TrainSettings
-from sba_core.training.fitting import fitted
-from sba_core.training.loop import Trainer
+from sba_core.training.trainer import Trainer
 
 
 @pytest.mark.parametrize(
@@ -28,11 +27,9 @@ def test_the_predicted_peak_is_within_a_tenth(reshaped, unet, shape, adapter, op
     settings = TrainSettings(steps=2, batch_size=shape[0], **options)
     with Allocations(CPU) as memory:
         trained = UNetAdapter.create(backbone.unet, AdapterSettings(**adapter))
-        with (
-            fitted(backbone, trained, held, settings) as (plan, run),
-            Operations(backbone.unet.module.parameters()) as watched,
-        ):
-            trainer = Trainer(backbone, trained, held, settings, run)
-            trainer.step(), trainer.step()
+        with Trainer(backbone, trained, held, settings) as trainer:
+            plan = trainer.prepare_unet()
+            with Operations(backbone.unet.module.parameters()) as watched:
+                trainer.train_step(), trainer.train_step()
     assert plan.peak == pytest.approx(memory.peak + watched.bytes_read, rel=0.1)
     assert bool(plan.recompute.norms) == bool({"memory_limit", "checkpointing"} & set(options))

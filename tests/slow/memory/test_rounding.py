@@ -16,7 +16,7 @@ from harness.gradients import least_cosine, plain_gradients, planned_gradients
 from sba_core import UNetAdapter
 from sba_core.adapter.attachment import Attachment
 from sba_core.diffusers.backbone import DiffusersBackbone
-from sba_core.frozen.regions import can_compile
+from sba_core.memory.layers.regions import can_compile
 from sba_core.settings import AdapterSettings, TrainSettings
 from sba_core.training.samples import Item
 from sba_core.training.validation import Validator

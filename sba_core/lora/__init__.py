@@ -1,1 +1,0 @@
-"""The nearest ordinary LoRA to an adapter, for tools that cannot load an SBA."""

@@ -1,0 +1,1 @@
+"""Making a frozen UNet fit its device and run fast there."""

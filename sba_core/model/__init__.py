@@ -1,0 +1,1 @@
+"""What training and the tools need of an SDXL model, whichever host loaded it."""
