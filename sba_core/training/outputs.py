@@ -27,6 +27,7 @@ from .state_dict import StateDict
 from .trainer import Trainer
 
 _SPARE_BYTES, _LOG_BYTES = 2**16, 64  # for the lock and the thumbnail, and for a row of the log
+_OTHER_COPIES = 6  # of the weights: the last, the best, and two in each of two states
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,11 +62,13 @@ class Outputs:
         self.log = LossLog(folder, job.settings)
         self.metadata = describe_run(job) | {"sba_run": job.digest}
 
-    def reserve_room(self) -> None:
+    def reserve_room(self, resumed_at: int) -> None:
         """Refuse a disk that is too full for the adapter, and keep other files out of its room."""
         job = self._job
         size = len(adapter_bytes(job.adapter, self.metadata | dict(job.workflow)))
-        self._folder.reserve(size, spare=_SPARE_BYTES + _LOG_BYTES * job.settings.steps)
+        kept = sum(map(job.is_kept, range(resumed_at, job.settings.steps)))
+        spare = _SPARE_BYTES + _LOG_BYTES * job.settings.steps
+        self._folder.reserve(size, spare=spare, wanted=size * (kept + _OTHER_COPIES))
 
     def add_lock(self) -> None:
         """Lock the files to the trigger. Training is unlocked, so an open lock gives just that."""

@@ -54,12 +54,19 @@ class RunFolder:
                 (self.path / _LOCK).unlink(missing_ok=True)
                 self.path.rmdir()  # if nothing came of the run
 
-    def reserve(self, adapter_bytes: int, spare: int) -> None:
-        """Refuse a disk that is too full for the adapter, and keep that room and `spare` free."""
-        if not self.read_only and (free := shutil.disk_usage(self.path).free) < adapter_bytes:
+    def reserve(self, adapter_bytes: int, *, spare: int, wanted: int) -> None:
+        """Keep room for the adapter and `spare`, or refuse. Warn if less than `wanted` is free."""
+        if self.read_only:
+            return
+        if (free := shutil.disk_usage(self.path).free) < adapter_bytes:
             raise SBAError(
                 f"The adapter needs {adapter_bytes / 1e9:.2g} GB in {self.path.parent}, and "
                 f"{free / 1e9:.2g} GB is free. Make room on that disk."
+            )
+        if free < wanted:
+            self._warn(
+                f"Warning: this run would write about {wanted / 1e9:.2g} GB, and {free / 1e9:.2g} "
+                "GB is free. The adapter will be saved, but not every state and kept step."
             )
         self._reserved = adapter_bytes + spare
 

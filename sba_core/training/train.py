@@ -110,7 +110,7 @@ def _run(undo: ExitStack, job: Job, checkpointer: Checkpointer) -> TrainResult:
     backbone, settings, folder = job.backbone, job.settings, checkpointer.folder
     undo.enter_context(folder.locked())
     outputs = Outputs(job, folder, checkpointer.output)
-    outputs.reserve_room()
+    outputs.reserve_room(checkpointer.saved_step)
     shapes = certain_shapes(backbone, job.dataset, settings.batch_size, job.group.size)
     check_fits(backbone, job.adapter, shapes, settings)
     job.note(f"Training for {settings.steps} steps, with {backbone.schedule.describe()}.")

@@ -1,6 +1,5 @@
 """The Trainer: one object that holds all of a run's state, from its first step to its last."""
 
-import copy
 import gc
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -13,6 +12,7 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from ..adapter.attachment import Attachment
 from ..adapter.stacked import UNetAdapter
@@ -152,9 +152,9 @@ class Trainer:
         for batch in own_batches:
             loss.add_(self.forward_backward(batch, weight), alpha=1 / samples)
         gradients = self._gradients()
+        self._group.all_reduce(loss, *gradients)
 
         self._updating = True
-        self._group.all_reduce(loss, *gradients)
         self.scaler.unscale_(self.optimizer)
         sums = [gradient.sum() for gradient in gradients]
         skipped = torch.stack([loss, *sums]).sum().isfinite().logical_not().float()
@@ -237,14 +237,11 @@ class Trainer:
         finally:
             self._swap_with_ema()
 
-    @torch.no_grad()
     def _swap_with_ema(self) -> None:
         self._updating = True
         for name, average in self.ema.items():
             p = self.adapter.get_parameter(name)
-            own = p.clone()
-            p.copy_(average)
-            average.copy_(own)
+            p.data, self.ema[name] = average, p.data  # which needs no memory
         self._updating = False
 
     # The UNet and the device's memory
@@ -333,10 +330,13 @@ class Trainer:
 
     @contextmanager
     def _restoring_optimizer(self) -> Iterator[None]:
-        before = copy.deepcopy(self.optimizer.state_dict())
+        """Put the optimizer's state back at the end. The copy waits on the CPU."""
+        to_cpu = partial(Tensor.to, device=_CPU, copy=True)
+        before = tree_map_only(Tensor, to_cpu, self.optimizer.state_dict())
         try:
             yield
         finally:
+            self.optimizer.state.clear()
             self.optimizer.load_state_dict(before)
 
     def _move_to(self, device: torch.device) -> None:

@@ -83,7 +83,8 @@ def test_a_nearly_full_disk_gets_the_adapter_and_a_warning(run, disk, tmp_path, 
     disk(adapters * whole.path.stat().st_size)
     result = run(save_every=1, keep_every=1)
     assert same_weights(load_adapter(result.path), whole.adapter)
-    assert 1 <= len(warnings_in(result.notes)) <= 3
+    first, *later = warnings_in(result.notes)
+    assert "would write about" in first and 1 <= len(later) <= 3
 
 
 def test_a_stop_on_a_nearly_full_disk_keeps_the_adapter(run, disk, out, tmp_path):
