@@ -1,5 +1,7 @@
 """The planner's predicted peak against the measured one."""
 
+import gc
+
 import pytest
 from support import (
     CPU,
@@ -25,11 +27,13 @@ def test_the_predicted_peak_is_within_a_tenth(reshaped, unet, shape, adapter, op
     wider = {"block_out_channels": [64, 128, 256], "transformer_layers_per_block": [1, 2, 3]}
     backbone, held = reshaped({**unet.config, **wider}), random_data(shape)
     settings = TrainSettings(steps=2, batch_size=shape[0], **options)
+    gc.collect()  # or what an earlier test has left would be subtracted
     with Allocations(CPU) as memory:
         trained = UNetAdapter.create(backbone.unet, AdapterSettings(**adapter))
         with Trainer(backbone, trained, held, settings) as trainer:
+            in_ram = sum(t.nbytes for t in trainer._snapshot.values())  # and so not on a card
             plan = trainer.prepare_unet()
             with Operations(backbone.unet.module.parameters()) as watched:
                 trainer.train_step(), trainer.train_step()
-    assert plan.peak == pytest.approx(memory.peak + watched.bytes_read, rel=0.1)
+    assert plan.peak == pytest.approx(memory.peak - in_ram + watched.bytes_read, rel=0.1)
     assert bool(plan.recompute.norms) == bool({"memory_limit", "checkpointing"} & set(options))

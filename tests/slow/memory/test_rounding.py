@@ -50,7 +50,8 @@ def test_8_bits_reach_the_same_held_out_loss(new_pipeline, tmp_path):
     def loss(**options):
         backbone = DiffusersBackbone(new_pipeline(torch.bfloat16), CPU)
         start = UNetAdapter.create(backbone.unet, AdapterSettings(), seed=0)
-        outcome = fit(backbone, dataset, tmp_path, start=start, steps=120, batch_size=2, **options)
+        folder = tmp_path / "_".join(options.values())
+        outcome = fit(backbone, dataset, folder, start=start, steps=120, batch_size=2, **options)
         with Attachment(outcome.adapter, judge.unet):
             return validator.loss()
 
