@@ -77,7 +77,7 @@ def ours(model: str, folder: str, resolution: int) -> Graph:
     # keep_tags changes nothing here, except that ComfyUI runs the node again.
     dataset = graph.dataset(folder, resolution=resolution, keep_tags=next(_RUNS))
     # That limit ends the run where it would start.
-    graph.train(dataset, "unused", memory_limit=0.001, hold_out=False)
+    graph.train(dataset, "unused", hold_out=False)
     return graph
 
 
@@ -89,7 +89,7 @@ def comfyuis(model: str, folder: str, size: tuple[int, int]) -> Graph:
     made = graph.add(
         "MakeTrainingDataset", images=images, texts=loaded[1], vae=graph.vae, clip=graph.clip
     )
-    graph.train(None, "unused", latents=made[0], conditioning=made[1], memory_limit=0.001)
+    graph.train(None, "unused", latents=made[0], conditioning=made[1])
     return graph
 
 
