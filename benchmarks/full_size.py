@@ -21,9 +21,7 @@ from harness.graph import Graph
 from harness.server import Server, running_server
 
 _SAMPLER_STEPS = 2
-_PHASES = re.compile(
-    "Encoding (?:pictures|captions)|Making the lock|Fitting into memory|Training(?=:)|Previewing"
-)
+_PHASES = re.compile("Encoding (?:pictures|captions)|Fitting into memory|Training(?=:)|Previewing")
 
 
 def measured(server: Server, first_phase: str, graph: Graph) -> dict[str, Any]:
@@ -47,7 +45,7 @@ def main() -> None:
     parser.add_argument("photos", type=Path)
     parser.add_argument("--resolution", type=int, default=1024)
     parser.add_argument("--steps", type=int, default=4)
-    parser.add_argument("--trigger", default="a photo", help="Without one, no lock is made.")
+    parser.add_argument("--trigger", default="a photo")
     add_shape_option(parser)
     args = parser.parse_args()
 

@@ -35,7 +35,7 @@ def sample(server: Server, adapter: str, prompts: list[str]) -> list[list[Image.
     graph = Graph()
     rows = [
         [graph.picture(graph.sample(model, text, seed=seed)) for seed, text in enumerate(prompts)]
-        for model in (graph.model, graph.load_adapter(adapter)[0])
+        for model in (graph.model, graph.load_and_route(adapter)[0])
     ]
     shown = server.run(graph)
     return [[server.picture(shown[node.id]) for node in row] for row in rows]

@@ -51,6 +51,12 @@ class Graph:
         model = model or self.model
         return self.add("SBALoader", model=model, adapter_name=name, strength=strength)
 
+    def load_and_route(self, name: str, strength: float = 1.0, model: Any = None) -> Node:
+        """As `load_adapter`, with the CLIP of all later prompts sent through the loader."""
+        node = self.load_adapter(name, strength, model)
+        self.nodes[node.id]["inputs"]["clip"], self.clip = self.clip, node[3]
+        return node
+
     def text(self, prompt: str) -> list[Any]:
         return self.add("CLIPTextEncode", clip=self.clip, text=prompt)[0]
 

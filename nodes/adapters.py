@@ -7,19 +7,19 @@ from typing import Any
 from comfy_api.latest import io
 
 from ..sba_core.adapter.file import adapter_bytes, load_adapter
+from ..sba_core.adapter.lock import edited
 from ..sba_core.adapter.stacked import UNetAdapter
 from ..sba_core.data.cache import key_of
 from ..sba_core.data.listing import stamp_of
 from ..sba_core.errors import SBAError
 from ..sba_core.files import write_new
-from ..sba_core.settings import AdapterSettings, SteerSettings, TrainSettings
+from ..sba_core.settings import AdapterSettings, LockSettings, SteerSettings, TrainSettings
 from ..sba_core.sharing.identity import recorded
 from . import inputs
+from .applying import apply
 from .host import folders
-from .host.sampling import with_adapter
 from .host.unet import view_of_model
 from .host.workflow import workflow_metadata
-from .page.notices import say_silent
 
 
 def _adapter_path(name: str, hashes: str) -> Path:
@@ -46,11 +46,13 @@ class SBALoader(io.ComfyNode):
                     tooltip="Kept by the page: the SHA-256 of the file that each name stood for.",
                     extra_dict={"hidden": True},
                 ),
+                inputs.optional_clip(),
             ],
             outputs=[
                 io.Model.Output(display_name="model"),
                 inputs.Adapter.Output(display_name="adapter"),
                 io.String.Output(display_name="trigger", tooltip="The word it was trained with."),
+                inputs.clip_output(),
             ],
         )
 
@@ -72,11 +74,13 @@ class SBALoader(io.ComfyNode):
         return installed_adapters.sha256(_adapter_path(adapter_name, hashes))
 
     @classmethod
-    def execute(cls, model: Any, adapter_name: str, strength: float, hashes: str = "") -> Any:
+    def execute(
+        cls, model: Any, adapter_name: str, strength: float, hashes: str = "", clip: Any = None
+    ) -> Any:
         adapter = load_adapter(_adapter_path(adapter_name, hashes))
         trigger = adapter.metadata.get("sba_trigger", "")
-        adapted = with_adapter(model, adapter, strength, on_silent=say_silent)
-        return io.NodeOutput(adapted, adapter, trigger)
+        model, clip = apply(model, clip, adapter, strength)
+        return io.NodeOutput(model, adapter, trigger, clip)
 
 
 class SBAInject(io.ComfyNode):
@@ -111,14 +115,17 @@ class SBAApply(io.ComfyNode):
                 inputs.adapter(),
                 inputs.strength(),
                 *inputs.widgets(SteerSettings),
+                inputs.optional_clip(),
             ],
-            outputs=[io.Model.Output(display_name="model")],
+            outputs=[io.Model.Output(display_name="model"), inputs.clip_output()],
         )
 
     @classmethod
-    def execute(cls, model: Any, adapter: UNetAdapter, strength: float, **values: Any) -> Any:
+    def execute(
+        cls, model: Any, adapter: UNetAdapter, strength: float, clip: Any = None, **values: Any
+    ) -> Any:
         steering = SteerSettings(**values)
-        return io.NodeOutput(with_adapter(model, adapter, strength, steering, on_silent=say_silent))
+        return io.NodeOutput(*apply(model, clip, adapter, strength, steering))
 
 
 class SBASave(inputs.SavingNode):
@@ -132,13 +139,16 @@ class SBASave(inputs.SavingNode):
             inputs=[
                 inputs.Adapter.Input("adapter", tooltip="The adapter to write."),
                 inputs.file_name(),
+                *inputs.widgets(LockSettings),
             ],
             hidden=inputs.WORKFLOW,
             is_output_node=True,
         )
 
     @classmethod
-    def execute(cls, adapter: UNetAdapter, name: str) -> Any:
+    def execute(cls, adapter: UNetAdapter, name: str, **values: Any) -> Any:
+        adapter = adapter.copy()
+        adapter.metadata = edited(adapter.metadata, LockSettings(**values))
         path = write_new(
             folders.new_path(name), adapter_bytes(adapter, workflow_metadata(cls.hidden))
         )

@@ -7,7 +7,7 @@ from comfy_api.latest import io
 
 from ..sba_core.data.folder import read_dataset
 from ..sba_core.data.listing import fingerprint
-from ..sba_core.data.report import describe
+from ..sba_core.data.report import describe, shared_first_tag
 from ..sba_core.data.sheet import contact_sheet
 from ..sba_core.errors import SBAError
 from ..sba_core.settings import REGULARISATION_HELP, DatasetSettings
@@ -73,4 +73,5 @@ class SBADataset(io.ComfyNode):
             dataset = read_dataset(path, settings, progress, other, roots=roots, cache=cache)
             sheet = inputs.image(contact_sheet(dataset, progress))
         text = describe(dataset)
-        return io.NodeOutput(dataset, sheet, text, ui=inputs.shown(text, sheet))
+        shown = inputs.shown(text, sheet) | {"sba_trigger": [shared_first_tag(dataset)]}
+        return io.NodeOutput(dataset, sheet, text, ui=shown)

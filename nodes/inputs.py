@@ -53,6 +53,15 @@ def clip() -> Any:
     return io.Clip.Input("clip", tooltip="The model's text encoders.")
 
 
+def optional_clip() -> Any:
+    tooltip = "Send the CLIP through this node to the prompts, so that the lock can read them."
+    return io.Clip.Input("clip", optional=True, tooltip=tooltip)
+
+
+def clip_output() -> Any:
+    return io.Clip.Output(display_name="clip", tooltip="Encode the prompts with this one.")
+
+
 def adapter() -> Any:
     return Adapter.Input("adapter", tooltip="From SBA Train, Loader or Inject.")
 

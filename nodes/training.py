@@ -8,15 +8,15 @@ from ..sba_core.errors import SBAError
 from ..sba_core.settings import TRAINING_SETTINGS, ModelSettings, TrainSettings, WatchSettings
 from ..sba_core.training.train import train
 from . import inputs
+from .applying import apply
 from .host import folders
 from .host.backbone import ComfyBackbone
 from .host.latents import samples_of
 from .host.loading import load_sdxl
-from .host.sampling import with_adapter, without_adapter
+from .host.sampling import without_adapter
 from .host.signals import cancelling_before_exit
 from .host.workflow import workflow_metadata
 from .page.live import LiveRun
-from .page.notices import say_silent
 
 
 class SBALoadSDXL(io.ComfyNode):
@@ -70,6 +70,7 @@ class SBATrain(inputs.SavingNode):
                 inputs.Adapter.Output(display_name="adapter"),
                 io.Image.Output(display_name="previews", tooltip="A sheet of step by prompt."),
                 io.Image.Output(display_name="loss_curve"),
+                inputs.clip_output(),
             ],
             hidden=[*inputs.WORKFLOW, io.Hidden.unique_id],
             is_output_node=True,
@@ -101,5 +102,5 @@ class SBATrain(inputs.SavingNode):
         text = "\n".join([result.summary, *result.notes])
         shown = cls.saved(given["name"], result.path, text, *images)
         shown["sba_run"] = [live.finish(text, result.losses, result.validation)]
-        trained = with_adapter(model, result.adapter, on_silent=say_silent)
-        return io.NodeOutput(trained, result.adapter, *images, ui=shown)
+        model, clip = apply(model, given["clip"], result.adapter)
+        return io.NodeOutput(model, result.adapter, *images, clip, ui=shown)

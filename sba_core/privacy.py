@@ -1,22 +1,39 @@
 """Keeping the user's folders, and so their name, out of files that they will share."""
 
 import json
+import os
 import re
 from contextlib import suppress
 from typing import Any
 
-# A drive, a network share, or a POSIX path of two parts or more. Paths hold spaces, so the
-# match runs to the end of the line or quotation. A JPEG in base64 only looks like one.
-_ABSOLUTE_PATH = re.compile(
-    r"""(?:(?<!\w)[A-Za-z]:[\\/]|\\\\\w|file://|(?<![^\s"'(=,\[])(?<!base64,)~?/[\w.-]+/)[^\n"]*"""
+# A drive, a network share, a home folder, or a POSIX path's first folder.
+_PATH_START = re.compile(
+    r"""(?<!\w)[A-Za-z]:[\\/][^\s\\/()]|\\\\\w[\w.$-]*\\|file://"""
+    r"""|(?<![^\s"'(=,\[])(?<!base64,)(?:~/[\w.-]+/|(?P<top>/[\w.-]+)/)"""
 )
+_REST_OF_PATH = re.compile(r'[^\n"]*')  # paths hold spaces, so to the end of the line or quotation
+_HOMES = "/home", "/Users"
+_TRIGGER_KEYS = "sba_trigger", "modelspec.trigger_phrase"
+
+
+def _without_paths_in(text: str) -> str:
+    kept, at = [], 0
+    for start in _PATH_START.finditer(text):
+        top = start["top"]  # "/r/pics" is no path, unless this machine has a folder /r
+        if start.start() >= at and (not top or top in _HOMES or os.path.isdir(top)):  # noqa: PTH112
+            rest = _REST_OF_PATH.match(text, start.end())
+            kept.append(text[at : start.start()])
+            at = rest.end() if rest else len(text)
+    return "(path removed)".join([*kept, text[at:]])
 
 
 def without_paths(value: Any) -> Any:
-    """Return a copy of JSON-like data with every absolute path removed."""
+    """Return JSON-like data without absolute paths. Nodes that encode a prompt stay as they are."""
     if isinstance(value, str):
-        return _ABSOLUTE_PATH.sub("(path removed)", value)
+        return _without_paths_in(value)
     if isinstance(value, dict):
+        if "TextEncode" in str(value.get("class_type") or value.get("type")):
+            return value
         return {without_paths(key): without_paths(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [without_paths(item) for item in value]
@@ -33,4 +50,7 @@ def metadata_without_paths(metadata: dict[str, str]) -> dict[str, str]:
             return text if safe == json.dumps(value) else safe
         return str(without_paths(text))
 
-    return {without_paths(key): cleaned(text) for key, text in metadata.items()}
+    return {
+        without_paths(key): text if key in _TRIGGER_KEYS else cleaned(text)
+        for key, text in metadata.items()
+    }

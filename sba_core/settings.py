@@ -12,6 +12,7 @@ T = TypeVar("T")
 DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}  # torch's name for each
 MAX_SEED = 2**53 - 1  # the largest whole number that a browser holds exactly
 MAX_STEPS, MAX_PROMPTS, MAX_BATCH = 1_000_000, 16, 1024
+MAX_TRIGGER = 1000  # characters
 _TIMESTEP: dict[str, Any] = {"between": (0, 999), "advanced": True}
 _EVERY: dict[str, Any] = {"between": (0, MAX_STEPS), "advanced": True}
 _FACTOR: dict[str, Any] = {"between": (-10.0, 10.0), "step": 0.01, "advanced": True}
@@ -116,7 +117,10 @@ class AdapterSettings(Settings):
 @dataclass(frozen=True)
 class DatasetSettings(Settings):
     trigger: str = _setting(
-        "", "A word put at the start of every caption, to use in prompts later.", longest=1000
+        "",
+        "A word to use in prompts later. It is put at the start of each caption that lacks it. "
+        "Commas separate several, and a caption that has one gets no other.",
+        longest=MAX_TRIGGER,
     )
     resolution: int = _setting(
         1024,
@@ -400,6 +404,23 @@ class SteerSettings(Settings):
         super().__post_init__()
         if self.start >= self.end:
             raise SBAError("start must be below end.")
+
+
+@dataclass(frozen=True)
+class LockSettings(Settings):
+    trigger: str = _setting(
+        "",
+        "New triggers, separated by commas. They change which prompts open the lock, and nothing "
+        "that was learned. Empty keeps the adapter's own.",
+        longest=MAX_TRIGGER,
+        advanced=True,
+    )
+    lock: str = _setting(
+        "keep",
+        "on makes the adapter act only on prompts with a trigger, and off on every prompt.",
+        choices=("keep", "on", "off"),
+        advanced=True,
+    )
 
 
 @dataclass(frozen=True)

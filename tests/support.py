@@ -11,10 +11,9 @@ from PIL import Image
 from harness.environment import ROOT
 from harness.inprocess import import_from_pack
 from sba_core import UNetAdapter, train
-from sba_core.adapter.lock_probes import make_lock
+from sba_core.adapter.lock import with_lock
 from sba_core.cli import main
 from sba_core.data.folder import read_dataset
-from sba_core.diffusers.backbone import DiffusersBackbone
 from sba_core.diffusers.unet import view_of
 from sba_core.model.backbone import Text
 from sba_core.model.loss import Sample
@@ -197,8 +196,7 @@ def arm(server, event, step):
 
 def locked_adapter(pipeline, trigger, seed=0):
     adapter = random_adapter(pipeline.unet, seed)
-    lock = make_lock(DiffusersBackbone(pipeline, torch.device("cpu")), trigger)
-    adapter.metadata = {"sba_trigger": trigger, "sba_lock": lock.as_text()}
+    adapter.metadata = with_lock({}, trigger, locked=True)
     return adapter
 
 

@@ -76,7 +76,7 @@ class Job:
         if self.lora:
             inputs = {"lora_name": "style.safetensors", "strength_model": 2.0}
             model = graph.add("LoraLoaderModelOnly", model=model, **inputs)[0]
-        loader = graph.load_adapter(f"{self.adapter}.safetensors", 6.0, model)
+        loader = graph.load_and_route(f"{self.adapter}.safetensors", 6.0, model)
         return getattr(self, self.kind)(server, graph, model, loader)
 
     def _sampled(self, graph, model, **settings):

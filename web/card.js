@@ -3,8 +3,9 @@ import { app } from "../../scripts/app.js";
 import { addWidget, button, element } from "./dom.js";
 import { lookUp, record } from "./loaders.js";
 import { ask, reporting } from "./server.js";
+import { isPlain, wireClip } from "./usage.js";
 
-const HEIGHT = 150;
+const HEIGHT = 200;
 
 function triggerRow(trigger) {
   if (!trigger) return element("div.sba-quiet", {}, "No trigger word");
@@ -75,9 +76,29 @@ function missing({ node, name, recorded, answer }) {
   ];
 }
 
+/** What the adapter did in the last run. Two samplers that agree are told once. */
+function usageLines(node, reports) {
+  const distinct = new Map(reports.map((report) => [report.text, report]));
+  const notes = new Set(reports.flatMap((report) => report.notes));
+  const wire = () => button("Wire CLIP", "Send the CLIP through this node", () => wireClip(node));
+  return [
+    ...Array.from(distinct.values(), (report) =>
+      element(
+        isPlain(report) ? "div.sba-quiet" : "div.sba-remark",
+        {},
+        report.text,
+        report.state === "unrouted" && wire(),
+      ),
+    ),
+    ...Array.from(notes, (note) => element("div.sba-remark", {}, note)),
+  ];
+}
+
 export function addCard(node) {
   const card = element("div.sba-card");
-  addWidget(node, "card", card, HEIGHT);
+  const usage = element("div.sba-usage", { role: "status" });
+  addWidget(node, "card", element("div.sba-loader", {}, card, usage), HEIGHT);
+  node.showUsage = (reports) => usage.replaceChildren(...usageLines(node, reports));
   let shown;
   /** A loader in a subgraph has a use for each instance. One that is in trouble comes first. */
   node.showCard = (uses) => {
@@ -95,6 +116,7 @@ export function addCard(node) {
   const { callback } = chooser;
   chooser.callback = function (...given) {
     callback?.apply(this, given);
+    node.showUsage([]);
     lookUp(false);
   };
   setTimeout(() => lookUp(false)); // once it is in a graph

@@ -1,9 +1,18 @@
 /** The text that a node reports. */
 import { app } from "../../scripts/app.js";
-import { addWidget, element } from "./dom.js";
-import { placesOf } from "./graph.js";
+import { addWidget, button, element } from "./dom.js";
+import { placesOf, setValue } from "./graph.js";
 
 const reporting = new Set(); // the types of node
+
+function triggerOffer(node, tag) {
+  const offer = button(`Use "${tag}" as the trigger`, "Every caption starts with it", () => {
+    const widget = node.widgets.find(({ name }) => name === "trigger");
+    setValue(widget, tag);
+    offer.remove();
+  });
+  return offer;
+}
 
 export function addReport(node) {
   reporting.add(node.comfyClass);
@@ -11,8 +20,13 @@ export function addReport(node) {
     readOnly: true,
     placeholder: "The result appears here after a run.",
   });
-  addWidget(node, "report", box, 60, () => (node.imgs?.length ? 130 : undefined));
-  node.showReport = (output) => (box.value = output?.text?.join("\n") ?? "");
+  const content = element("div.sba-column", {}, box);
+  addWidget(node, "report", content, 60, () => (node.imgs?.length ? 130 : undefined));
+  node.showReport = (output) => {
+    box.value = output?.text?.join("\n") ?? "";
+    const [tag] = output?.sba_trigger ?? [];
+    content.replaceChildren(box, ...(tag ? [triggerOffer(node, tag)] : []));
+  };
 
   const { onExecuted } = node;
   node.onExecuted = function (output) {

@@ -6,8 +6,8 @@ import { element } from "./dom.js";
 import { lookUpAfterLoading, refreshLists, watchLoaders } from "./loaders.js";
 import { addPanel, showRuns, watchRuns } from "./panel.js";
 import { addReport, restoreReports } from "./report.js";
-import { tell } from "./server.js";
 import { acceptSharedFiles, exportBundle } from "./sharing.js";
+import { showUsage, watchUsage } from "./usage.js";
 
 /** What each node gains, and the room that it leaves for a picture. */
 const NODES = {
@@ -28,8 +28,6 @@ function hideAdvanced(node) {
   node.getLayoutWidgets = () => all.call(node).filter((w) => !w.advanced || node.showAdvanced);
 }
 
-api.addEventListener("sba.silent", ({ detail }) => tell("info", "Trigger not found", detail));
-
 app.registerExtension({
   name: "SBA",
   commands: [
@@ -44,6 +42,7 @@ app.registerExtension({
   setup() {
     watchLoaders();
     watchRuns();
+    watchUsage();
     acceptSharedFiles();
     api.addEventListener("executed", ({ detail }) => detail.output?.sba_saved && refreshLists());
   },
@@ -56,6 +55,7 @@ app.registerExtension({
   },
   afterConfigureGraph() {
     showRuns();
+    showUsage();
     return lookUpAfterLoading();
   },
   refreshComboInNodes() {

@@ -18,21 +18,20 @@ from diffusers import StableDiffusionXLPipeline
 
 from harness.environment import ROOT
 from sba_core.adapter import lock
-from sba_core.adapter.lock_probes import make_lock
 from sba_core.adapter.lora_fit import applied, fit_lora
 from sba_core.adapter.stacked import UNetAdapter
 from sba_core.data.folder import read_dataset
 from sba_core.settings import DatasetSettings, ExportSettings, TrainSettings
 from sba_core.training.encode import encoded
 
-from . import learners, locks, pictures
+from . import learners, pictures
 from .concepts import HELD_OUT, TUNING, Concept
 from .judging import Judge, using
 from .learners import Learned, Learner, learn, new_backbone
 
 _RANK, _BATCH = 8, 4
 LORA, WIDE, SBA, SHORT = "LoRA", "LoRA, equal parameters", "SBA", "SBA, 45% of the steps"
-LOCKED, EXPORTED = "SBA, locked", "SBA exported as a LoRA"
+EXPORTED = "SBA exported as a LoRA"
 
 
 class Method(NamedTuple):
@@ -48,10 +47,7 @@ class Task:
         trained, held_out = concept.write(folder)
         dataset = read_dataset(trained, DatasetSettings(trigger=concept.trigger))
         self.data = held.enter_context(encoded(base, dataset))
-        self.judge, self.lock = (
-            Judge(base, held_out, concept.trigger),
-            make_lock(base, self.trigger),
-        )
+        self.judge = Judge(base, held_out, concept.trigger)
         self.prompts = [f"{self.trigger}, {caption}" for _, caption in self.judge.pictures]
 
     def learn(self, method: Method, seed: int, looks: int = 1) -> Learned:
@@ -93,8 +89,6 @@ def _trial(task: Task, methods: dict[str, Method], seed: int, rows: list[picture
                 "leak": judge.leak(backbone),
                 "curve": run.curve,
             }
-    with using(runs[SBA], task.lock) as backbone:
-        found[LOCKED] = {"gain": judge.gain(backbone), "leak": judge.leak(backbone)}
 
     adapter, base = cast(UNetAdapter, runs[SBA].adapter).copy(), new_backbone(task.pipeline)
     lora, error = fit_lora(base, adapter, task.prompts[0], (128, 128), ExportSettings())
@@ -105,7 +99,7 @@ def _trial(task: Task, methods: dict[str, Method], seed: int, rows: list[picture
     found[EXPORTED]["gain / SBA's"] = found[EXPORTED]["gain"] / found[SBA]["gain"]
 
     if seed == 0:
-        adapter.metadata = {lock.KEY: task.lock.as_text()} if task.lock else {}
+        adapter.metadata = lock.with_lock({}, task.trigger, locked=True)
         targets = [image for image, _ in judge.pictures]
         bare = "a blue square on a grey background"
         drawn = pictures.row(task.pipeline, runs[LORA], adapter, lora, task.prompts, bare)
@@ -142,7 +136,6 @@ def _arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--seeds", type=int, default=3, help="Default: 3.")
     add("--rates", type=float, nargs="+", default=[2e-3, 4e-3, 8e-3, 16e-3, 32e-3], help="To tune.")
     add("--concepts", nargs="+", choices=HELD_OUT, default=list(HELD_OUT))
-    add("--no-locks", action="store_true", help="Skip the table of locks, which downloads GPT-2.")
     add("--output", type=Path, default=ROOT / ".cache" / "quality", help="For the JSON and grid.")
     return parser.parse_args(argv)
 
@@ -181,12 +174,6 @@ def main(argv: Sequence[str] | None = None) -> None:
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as held:
         os.environ["SBA_CACHE_DIR"] = str(Path(scratch, "cache"))
         _compare(pipeline, args, Path(scratch), held)
-    if not args.no_locks:
-        triggers = [concept.trigger for concept in HELD_OUT.values()]
-        print("\n| Encoder | Reading | Opens with the trigger | Shuts without |\n|---|---|---|---|")
-        for name, reader in (("Miniature", new_backbone(pipeline)), ("GPT-2", locks.GPT2())):
-            for reading, (opens, shuts) in locks.rates(reader, triggers).items():
-                print(f"| {name} | {reading} | {opens:.1%} | {shuts:.1%} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -13,8 +13,7 @@ from PIL import Image
 from torch import Tensor
 
 from demo.miniature import world
-from sba_core.adapter.attachment import Attachment, by_text
-from sba_core.adapter.lock import Lock
+from sba_core.adapter.attachment import Attachment
 from sba_core.diffusers.backbone import DiffusersBackbone
 from sba_core.model.loss import Batch, Sample, noised, sample_losses
 
@@ -30,10 +29,10 @@ def worded(wording: str, caption: str, trigger: str) -> str:
 
 
 @contextmanager
-def using(learned: Learned, lock: Lock | None = None) -> Iterator[DiffusersBackbone]:
+def using(learned: Learned) -> Iterator[DiffusersBackbone]:
     with ExitStack() as undo:
         if learned.adapter:
-            undo.enter_context(Attachment(learned.adapter, learned.backbone.unet, 1, by_text(lock)))
+            undo.enter_context(Attachment(learned.adapter, learned.backbone.unet))
         yield learned.backbone
 
 

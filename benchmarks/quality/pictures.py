@@ -10,7 +10,7 @@ from PIL import Image
 
 from demo.miniature import world
 from sba_core import apply_adapter
-from sba_core.adapter.attachment import Attachment, by_text
+from sba_core.adapter.attachment import Attachment
 from sba_core.adapter.lora_fit import LoRA, applied
 from sba_core.adapter.stacked import UNetAdapter
 from sba_core.diffusers.unet import view_of
@@ -39,11 +39,12 @@ def row(
         pipeline.unet = unet
         return images
 
+    positive = torch.arange(2 * len(prompts)) >= len(prompts)
     view, with_lora = view_of(unet), lora.backbone.unet.module
     return {
         "LoRA": drawn(prompts, own=with_lora),
         FOLLOWING: drawn(prompts, lambda: apply_adapter(unet, locked)),
-        POSITIVE_ONLY: drawn(prompts, lambda: Attachment(locked, view, 1, by_text(locked.lock))),
+        POSITIVE_ONLY: drawn(prompts, lambda: Attachment(locked, view, 1, lambda _: positive)),
         "SBA exported as a LoRA": drawn(prompts, lambda: applied(exported, view)),
         "No trigger: base model": drawn([bare]),
         "No trigger: LoRA": drawn([bare], own=with_lora),

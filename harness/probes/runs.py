@@ -150,5 +150,35 @@ class RandomControlNet(Census):
         return (comfy.controlnet.ControlNet(net, load_device=model.load_device),)
 
 
-_NODES = Census, InBackward, CancelInForward, Offloaded, WithoutRereading, RandomControlNet
+class OtherPacksEncode(Census):
+    """Encodes as packs with a BREAK keyword do: part by part, joined, and without the extras."""
+
+    RETURN_TYPES, OUTPUT_NODE = ("CONDITIONING",), False
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return {"required": {"clip": ("CLIP",), "text": ("STRING",)}}
+
+    def run(self, model: Any = None, clip: Any = None, text: str = "", **_: Any) -> Any:
+        own = clip.clone()
+        tokenizers = {"l": own.tokenizer.clip_l, "g": own.tokenizer.clip_g}
+        parts = [
+            own.encode_from_tokens(
+                {name: each.tokenize_with_weights(part) for name, each in tokenizers.items()},
+                return_pooled=True,
+            )
+            for part in text.split("BREAK")
+        ]
+        return ([[torch.cat([part[0] for part in parts], 1), {"pooled_output": parts[0][1]}]],)
+
+
+_NODES = (
+    OtherPacksEncode,
+    Census,
+    InBackward,
+    CancelInForward,
+    Offloaded,
+    WithoutRereading,
+    RandomControlNet,
+)
 NODE_CLASS_MAPPINGS = {node.__name__: node for node in _NODES}

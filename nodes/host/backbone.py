@@ -1,9 +1,9 @@
 """The training backbone over ComfyUI's MODEL, CLIP and VAE."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import comfy.lora
@@ -16,20 +16,25 @@ from comfy.sdxl_clip import SDXLClipModel
 from comfy.weight_adapter import WeightAdapterBase
 from torch import Tensor
 
-from ...sba_core.adapter.attachment import Attachment, by_text
+from ...sba_core.adapter.attachment import Attachment
+from ...sba_core.adapter.lock import BY_WORDS, KEY, Lock, Prompt
 from ...sba_core.adapter.stacked import UNetAdapter
 from ...sba_core.errors import SBAError
 from ...sba_core.model.backbone import Sampling, Text, time_mlp
 from ...sba_core.model.hashing import WeightHash, hash_weights
+from ...sba_core.model.lineage import Lineage
 from ...sba_core.model.noise import NoiseSchedule
 from .bypass import injected
+from .lineage import lineage_of, with_patches
 from .loading import name_of
+from .prompts import WORDS
 from .sampling import adapters_on, with_adapter
 from .trainable import check_differentiable, patched, unload_other_models
 from .unet import view_of_model
 
 # The first is never initialised, and dynamic VRAM changes the format of the others.
 _UNUSED = ("clip_l.transformer.text_projection.weight", "logit_scale")
+_TIME_MLP = "diffusion_model.time_embed."
 
 
 def _schedule_of(model: Any) -> NoiseSchedule:
@@ -81,24 +86,14 @@ def _literal(caption: str) -> str:
     return caption.replace("embedding:", "embedding :")
 
 
-def _conditioning(text: Text) -> list[Any]:
-    return [[text.context[None], {"pooled_output": text.pooled[None]}]]
+def _conditioning(text: Text, words: Prompt) -> list[Any]:
+    return [[text.context[None], {"pooled_output": text.pooled[None], WORDS: words}]]
 
 
 def _plain_attention(_: Any, q: Tensor, k: Tensor, v: Tensor, heads: int, **__: Any) -> Tensor:
     """Use torch's attention. Most of ComfyUI's lack a backward; its torch one turns cuDNN on."""
     q, k, v = (x.unflatten(2, (heads, -1)).transpose(1, 2) for x in (q, k, v))
     return F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
-
-
-@torch.inference_mode()
-def _with_patches(patcher: Any, prefix: str) -> dict[str, Tensor]:
-    """Return fp32 CPU copies of a few weights with their LoRAs, wherever the model is now."""
-    weights = {}
-    for key, ((weight, _), *patches) in type(patcher).get_key_patches(patcher, prefix).items():
-        own = weight.data.to("cpu", torch.float32, copy=True)
-        weights[key.removeprefix(prefix)] = comfy.lora.calculate_weight(patches, own, key)
-    return weights
 
 
 class ComfyBackbone:
@@ -115,7 +110,11 @@ class ComfyBackbone:
             raise SBAError("The CLIP is missing or is not SDXL's pair of text encoders.")
         self._model, self._clip, self._vae = model, clip, vae and _computing_in_fp32(vae)
         self._decoder = vae  # in its own format, as VAE Decode uses it
-        self._time_weights = _with_patches(model, "diffusion_model.time_embed.")
+        self._time_weights = with_patches(model, _TIME_MLP)
+        self.locks: Sequence[Lock] = [
+            wrapper.lock for wrapper in adapters_on(model) if wrapper.lock
+        ]
+        self._opened: Tensor | None = None  # in the call that is under way
 
     @cached_property
     def unet_hash(self) -> WeightHash:
@@ -123,7 +122,8 @@ class ComfyBackbone:
         for wrapper in adapters_on(self._model):
             parts = [wrapper.adapter.layer_tensors(), wrapper.strength]
             if wrapper.lock:
-                parts.append(wrapper.lock.as_text())
+                kind = wrapper.original.metadata[KEY]  # in format 1, this differs with the trigger
+                parts.append(wrapper.lock.triggers if kind == BY_WORDS else kind)
             adapters.append(parts)
         weights = _weights(self._model, "diffusion_model.")
         return hash_weights(weights, adapters, list(self._model.injections))
@@ -154,6 +154,10 @@ class ComfyBackbone:
         }
         return {name: hash_weights(part) for name, part in parts.items() if part}
 
+    @cached_property
+    def lineage(self) -> Lineage:
+        return lineage_of(self._model, [wrapper.original for wrapper in adapters_on(self._model)])
+
     @torch.inference_mode()
     def encode_image(self, pixels: Tensor) -> Tensor:
         latent = self._model.model.process_latent_in(self._vae.encode(pixels[None]).float())
@@ -180,6 +184,7 @@ class ComfyBackbone:
         negative: Text,
         how: Sampling,
         tick: Callable[[], None],
+        words: Prompt = None,
     ) -> Tensor:
         model = with_adapter(self._model, adapter) if adapter else self._model
         width, height = how.size
@@ -191,8 +196,8 @@ class ComfyBackbone:
             cfg=how.cfg,
             sampler_name="euler",
             scheduler="simple",
-            positive=_conditioning(positive),
-            negative=_conditioning(negative),
+            positive=_conditioning(positive, words),
+            negative=_conditioning(negative, words=()),
             latent_image=empty,
             callback=lambda *_: tick(),
             disable_pbar=True,
@@ -206,24 +211,39 @@ class ComfyBackbone:
         return free
 
     @contextmanager
-    def denoising(self, whole: bool) -> Iterator[None]:
+    def denoising(self, whole: bool, prompt: str | None = None) -> Iterator[None]:
         model = self._model
         with patched(model, self.device if whole else model.offload_device), ExitStack() as earlier:
             for wrapper in adapters_on(model):  # a direct call of the UNet skips its wrappers
                 if wrapper.steering.is_timed:
                     raise SBAError("An SBA Apply before this node must have no start, end or ramp.")
+                if wrapper.lock and prompt is not None and not wrapper.lock.opens([prompt]):
+                    continue
                 frozen = wrapper.adapter.copy().requires_grad_(False).to(self.device)
-                opens = by_text(wrapper.lock and wrapper.lock.to(self.device))
+                opens = partial(self._open_samples, wrapper.lock) if wrapper.lock else None
                 earlier.enter_context(Attachment(frozen, self.unet, wrapper.strength, opens))
+            earlier.callback(setattr, self, "_opened", None)
             yield
+
+    def _open_samples(self, lock: Lock, _: object) -> Tensor | None:
+        return None if self._opened is None else self._opened[:, self.locks.index(lock)]
 
     def embed_time(self, timesteps: Tensor) -> Tensor:
         sinusoids = timestep_embedding(timesteps, self.unet.module.model_channels)
-        return time_mlp(sinusoids.to(self.dtype), self._time_weights, "0", "2")
+        return time_mlp(
+            sinusoids.to(self.dtype), self._time_weights, f"{_TIME_MLP}0", f"{_TIME_MLP}2"
+        )
 
     def predict(
-        self, noisy: Tensor, timesteps: Tensor, context: Tensor, pooled: Tensor, sizes: Tensor
+        self,
+        noisy: Tensor,
+        timesteps: Tensor,
+        context: Tensor,
+        pooled: Tensor,
+        sizes: Tensor,
+        opened: Tensor | None = None,
     ) -> Tensor:
+        self._opened = opened
         embedded = self._model.model.embedder(sizes.flatten()).view(len(sizes), -1)
         y = torch.cat([pooled, embedded.to(pooled)], 1)
         options = {"optimized_attention_override": _plain_attention}

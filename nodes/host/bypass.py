@@ -35,6 +35,13 @@ def injected(patcher: Any) -> list[Any]:
     return [_contents(m) if (m := _manager_of(each)) else each for each in injections]
 
 
+def bypass_adapters(patcher: Any) -> list[Any]:
+    """Return each layer of a patcher's bypass LoRAs."""
+    injections = (each for group in patcher.injections.values() for each in group)
+    managers = filter(None, map(_manager_of, injections))
+    return [adapter for manager in managers for adapter, _ in manager.adapters.values()]
+
+
 def rebind(patcher: Any) -> None:
     """Give a clone bypass LoRAs of its own, on its own layers, which may be copies."""
     for key, injections in list(patcher.injections.items()):
@@ -53,10 +60,9 @@ def rebind(patcher: Any) -> None:
 @torch.inference_mode(False)
 def make_differentiable(patcher: Any) -> None:
     """Copy the injected LoRAs' weights, as backward refuses those made in inference mode."""
-    injections = (each for group in patcher.injections.values() for each in group)
-    for manager in filter(None, map(_manager_of, injections)):
-        for adapter, _ in manager.adapters.values():
-            if hasattr(adapter, "weights"):
-                adapter.weights = tuple(
-                    w.data.clone() if isinstance(w, torch.Tensor) else w for w in adapter.weights
-                )
+    for adapter in bypass_adapters(patcher):
+        if hasattr(adapter, "weights"):
+            weights = (
+                w.data.clone() if isinstance(w, torch.Tensor) else w for w in adapter.weights
+            )
+            adapter.weights = tuple(weights)

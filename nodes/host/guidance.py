@@ -1,14 +1,10 @@
-"""Which of a sampler's conditionings open which locks.
+"""Which locks are open for each of a sampler's conditionings."""
 
-Guidance multiplies whatever differs between the positive and the negative pass. An adapter that
-acted on the positive alone would come out CFG times too strong, so the negative follows it.
-"""
-
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 from uuid import UUID, uuid4
 
-from ...sba_core.adapter.lock import Lock
+from ...sba_core.adapter.lock import Lock, Prompt
 
 # Where and when a conditioning counts, and how much.
 _EXTENT = (
@@ -18,31 +14,27 @@ _EXTENT = (
 Cond = dict[str, Any]
 
 
-def _opened_by(cond: Cond, locks: Sequence[Lock]) -> frozenset[Lock]:
-    return frozenset(lock for lock in locks if lock.opens(cond["cross_attn"]).any())
-
-
-def follow_positives(
-    conds: dict[str, list[Cond]], locks: Sequence[Lock]
+def assign_locks(
+    conds: dict[str, list[Cond]], positives: Mapping[UUID, Prompt], locks: Sequence[Lock]
 ) -> dict[UUID, frozenset[Lock]]:
-    """Return the open locks, by conditioning.
+    """Return the open locks by conditioning, given the words of the positive ones.
 
-    Where the positives differ, as when two regions name two triggers, the negative in `conds` is
-    replaced by a copy for each of them.
+    Where the positives differ, as when two regions name two triggers, each other conditioning in
+    `conds` is replaced by a copy for each of them.
     """
-    texts = (cond for group in conds.values() for cond in group if "cross_attn" in cond)
-    opened = {cond["uuid"]: _opened_by(cond, locks) for cond in texts}
-    positives = [cond for cond in conds.get("positive", ()) if cond["uuid"] in opened]
-    choices = {opened[cond["uuid"]] for cond in positives}
+    opened = {
+        uuid: frozenset(lock for lock in locks if lock.opens(words))
+        for uuid, words in positives.items()
+    }
+    choices = set(opened.values())
     for name in conds.keys() - {"positive"}:
         group = conds[name]
         if len(choices) > 1 and not any(key in cond for cond in group for key in _EXTENT):
             conds[name] = []
-            for cond, positive in ((cond, positive) for cond in group for positive in positives):
+            for cond, positive in ((c, p) for c in group for p in conds["positive"]):
                 extent = {key: positive[key] for key in _EXTENT if key in positive}
                 conds[name].append({**cond, **extent, "uuid": (uuid := uuid4())})
-                opened[uuid] = opened[positive["uuid"]].union(opened.get(cond["uuid"], ()))
-        else:
-            for cond in group:
-                opened[cond["uuid"]] = opened.get(cond["uuid"], frozenset()).union(*choices)
+                opened[uuid] = opened[positive["uuid"]]
+        elif choices:
+            opened |= {cond["uuid"]: frozenset().union(*choices) for cond in group}
     return opened

@@ -8,6 +8,7 @@ import torch
 from ...sba_core.errors import SBAError
 from ...sba_core.model.backbone import Text
 from ...sba_core.model.loss import Sample
+from .prompts import words_of
 
 
 def samples_of(model: Any, latents: Sequence[Any], conditioning: Sequence[Any]) -> list[Sample]:
@@ -34,6 +35,7 @@ def samples_of(model: Any, latents: Sequence[Any], conditioning: Sequence[Any]) 
         sizes = {"height": height, "width": width, "crop_h": 0, "crop_w": 0}
         sizes |= {"target_height": height, "target_width": width}
         latent = model.model.process_latent_in(row[None].float())[0]
-        return Sample(latent, text, torch.tensor([options.get(*size) for size in sizes.items()]))
+        values = torch.tensor([options.get(*size) for size in sizes.items()])
+        return Sample(latent, text, values, words=words_of(text.context[None], options))
 
     return [sample(row, *texts[index % len(texts)]) for index, row in enumerate(rows)]

@@ -6,8 +6,9 @@ the UNet for the length of each call: no other branch of the graph ever sees it.
 
 import logging
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 from uuid import UUID
+from weakref import WeakKeyDictionary
 
 import comfy.model_patcher
 import torch
@@ -15,16 +16,21 @@ from comfy.patcher_extension import CallbacksMP, WrappersMP
 from comfy_api.torch_helpers.torch_compile import COMPILE_KEY
 from torch import Tensor, nn
 
-from ...sba_core.adapter.attachment import Attachment, Opens, by_text
-from ...sba_core.adapter.lock import Lock
+from ...sba_core.adapter.attachment import Attachment, Opens
+from ...sba_core.adapter.lock import Lock, Prompt
 from ...sba_core.adapter.stacked import UNetAdapter
 from ...sba_core.adapter.steering import by_block, over_time
+from ...sba_core.model.lineage import Lineage
 from ...sba_core.settings import SteerSettings
+from ...sba_core.triggers import split_triggers
 from .guards import guard_weights
-from .guidance import follow_positives
+from .guidance import assign_locks
+from .lineage import lineage_of
+from .prompts import ROUTED, words_of
 from .unet import linear_paths, view_of_unet
 
 _KEY = "sba"
+_lineages = WeakKeyDictionary[Any, Lineage]()  # by MODEL
 
 
 class SBA(nn.ParameterList):
@@ -49,6 +55,14 @@ class _Plan(NamedTuple):
     cleanest: float
 
 
+class Usage(NamedTuple):
+    """What an adapter does in one run of a sampler."""
+
+    state: Literal["unlocked", "open", "shut", "negative", "unrouted", "unreadable"]
+    triggers: list[str]
+    notes: list[str]  # on how the model differs from the one that it was trained on
+
+
 class AdapterWrapper:
     """Adapts each UNet call. It must have no `to`: ComfyUI would pass the dtype, even fp8."""
 
@@ -57,14 +71,16 @@ class AdapterWrapper:
         model: Any,
         original: UNetAdapter,
         strength: float,
+        *,
         paths: dict[str, str],
-        steering: SteerSettings,
-        on_silent: Callable[[UNetAdapter], None] | None,
+        steering: SteerSettings | None,
+        on_use: Callable[[Usage], None] | None,
     ) -> None:
-        self.original, self.adapter = original, by_block(original, steering)
-        self.strength, self.steering = strength, steering
-        self.lock = None if steering.force_open else original.lock
-        self._paths, self._on_silent, self._silent = paths, on_silent, False
+        """Without `steering`, SBA Apply may still take its place."""
+        self.is_steered, self.steering = steering is not None, steering or SteerSettings()
+        self.original, self.adapter = original, by_block(original, self.steering)
+        self.strength, self.on_use, self._paths = strength, on_use, paths
+        self.lock = None if self.steering.force_open else original.lock
         self._names = list(self.adapter.state_dict())
         self._patcher = comfy.model_patcher.CoreModelPatcher(
             SBA(self.adapter), model.load_device, torch.device("cpu")
@@ -74,22 +90,17 @@ class AdapterWrapper:
         """Return what ComfyUI is to load and unload with the model, and count the memory of."""
         return [self._patcher]
 
-    def begin(self, plan: _Plan) -> None:
-        """Say when the lock shuts, and not again while it stays shut."""
-        silent = bool(self.lock) and not any(self.lock in locks for locks in plan.opened.values())
-        if silent and not self._silent and self._on_silent:
-            self._on_silent(self.original)
-        self._silent = silent
-
     def _steered(self, x: Tensor, t: Tensor, options: dict[str, Any]) -> tuple[float, Opens | None]:
         plan, uuids = options.get(_KEY) or _Plan({}, 999, 0), options.get("uuids", [None])
         strength = self.strength
         if self.steering.is_timed:
             progress = (plan.noisiest - float(t[0])) / (plan.noisiest - plan.cleanest)
             strength *= over_time(self.steering, progress)
-        if not self.lock or not all(uuid in plan.opened for uuid in uuids):
-            return strength, by_text(self.lock)
-        opened = [self.lock in plan.opened[uuid] for uuid in uuids]
+        if not self.lock:
+            return strength, None
+        # A conditioning that another node has added since the plan follows the picture as a whole.
+        anywhere = not plan.opened or any(self.lock in locks for locks in plan.opened.values())
+        opened = [self.lock in plan.opened[u] if u in plan.opened else anywhere for u in uuids]
         if len(set(opened)) == 1:
             factor = 1.0 if opened[0] else 0.0
             return strength * factor, None
@@ -110,15 +121,52 @@ class AdapterWrapper:
         return output
 
 
+def _state(
+    lock: Lock | None, positives: list[Prompt], negatives: list[Prompt], routed: bool
+) -> Any:
+    if not lock:
+        return "unlocked"
+    if None in positives or not positives:
+        return "unreadable" if routed else "unrouted"
+    if any(map(lock.opens, positives)):
+        return "open"
+    return "negative" if any(map(lock.opens, filter(None, negatives))) else "shut"
+
+
 def _planned(executor: Any, *args: Any, **kwargs: Any) -> Any:
     """Plan a sampler's run, in the guider's own copies of the conditionings and options."""
     guider = executor.class_obj
-    wrappers = adapters_on(guider.model_patcher)
-    opened = follow_positives(guider.conds, [w.lock for w in wrappers if w.lock])
-    noise = guider.model_patcher.get_model_object("model_sampling")
-    plan = _Plan(opened, *(float(noise.timestep(s)) for s in (noise.sigma_max, noise.sigma_min)))
+    model, wrappers = guider.model_patcher, adapters_on(guider.model_patcher)
+    locks, routed = [w.lock for w in wrappers if w.lock], bool(model.get_attachment(ROUTED))
+
+    def read(name: str) -> dict[UUID, Prompt]:
+        conds = guider.conds.get(name, ()) if locks else ()
+        return {
+            c["uuid"]: words_of(c["cross_attn"], c, routed) if "cross_attn" in c else None
+            for c in conds
+        }
+
+    positives, negatives = read("positive"), list(read("negative").values())
+    for second in read("middle").values():  # a dual guider's, which is part of every positive
+        positives = {
+            uuid: None if None in (own, second) else [*(own or ()), *(second or ())]
+            for uuid, own in positives.items()
+        }
+    marked = any(ROUTED in cond for cond in guider.conds.get("positive", ()))
     for wrapper in wrappers:
-        wrapper.begin(plan)
+        if wrapper.on_use:
+            state = _state(wrapper.lock, list(positives.values()), negatives, routed=marked)
+            triggers = split_triggers(wrapper.lock.triggers) if wrapper.lock else []
+            notes = []
+            if state not in ("shut", "negative"):
+                if model not in _lineages:
+                    _lineages[model] = lineage_of(model, [each.original for each in wrappers])
+                notes = _lineages[model].differences(wrapper.original.metadata)
+            wrapper.on_use(Usage(state, triggers, notes))
+
+    noise = model.get_model_object("model_sampling")
+    noisiest, cleanest = (float(noise.timestep(s)) for s in (noise.sigma_max, noise.sigma_min))
+    plan = _Plan(assign_locks(guider.conds, positives, locks), noisiest, cleanest)
     guider.model_options["transformer_options"][_KEY] = plan
     return executor(*args, **kwargs)
 
@@ -139,14 +187,16 @@ def with_adapter(
     adapter: UNetAdapter,
     strength: float = 1.0,
     steering: SteerSettings | None = None,
-    on_silent: Callable[[UNetAdapter], None] | None = None,
+    on_use: Callable[[Usage], None] | None = None,
 ) -> Any:
-    """Return an adapted clone. `on_silent` is told when a sampler's prompts leave it locked."""
-    paths, steering = linear_paths(model), steering or SteerSettings()
+    """Return an adapted clone. `on_use` is told what the adapter does in each sampler."""
+    paths = linear_paths(model)
     adapter.check_compatible(view_of_unet(model.model.diffusion_model, paths))
     adapted = model.clone()
     if strength != 0:
-        wrapper = AdapterWrapper(model, adapter, strength, paths, steering, on_silent=on_silent)
+        wrapper = AdapterWrapper(
+            model, adapter, strength, paths=paths, steering=steering, on_use=on_use
+        )
         adapted.add_wrapper_with_key(WrappersMP.DIFFUSION_MODEL, _KEY, wrapper)
         adapted.set_model_patch(wrapper, _KEY)
         if not model.get_wrappers(WrappersMP.APPLY_MODEL, _KEY):
@@ -162,10 +212,11 @@ def adapters_on(model: Any) -> list[AdapterWrapper]:
     return list(model.get_wrappers(WrappersMP.DIFFUSION_MODEL, _KEY))
 
 
-def without_adapter(model: Any, adapter: UNetAdapter) -> Any:
+def without_adapter(model: Any, adapter: UNetAdapter, keep_steered: bool = False) -> Any:
+    """Return a clone without this adapter. With `keep_steered`, SBA Apply's uses of it stay."""
     bare = model.clone()
     for wrapper in adapters_on(model):
-        if wrapper.original is adapter:
+        if wrapper.original is adapter and not (keep_steered and wrapper.is_steered):
             bare.get_wrappers(WrappersMP.DIFFUSION_MODEL, _KEY).remove(wrapper)
             bare.model_options["transformer_options"]["patches"][_KEY].remove(wrapper)
     return bare

@@ -15,9 +15,13 @@ from .bypass import make_differentiable, rebind
 from .loading import settle_dtypes
 
 
-def check_differentiable(model: Any) -> None:
+def is_quantised(model: Any) -> bool:
     plain = all(type(p) in (nn.Parameter, Tensor) for p in model.model.diffusion_model.parameters())
-    if not plain or model.model.model_config.optimizations.get("fp8"):
+    return not plain or bool(model.model.model_config.optimizations.get("fp8"))
+
+
+def check_differentiable(model: Any) -> None:
+    if is_quantised(model):
         raise SBAError(
             "A quantised model (GGUF, scaled or fast fp8) cannot be trained. "
             "Load the 16-bit checkpoint with SBA Load SDXL."

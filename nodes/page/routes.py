@@ -20,6 +20,7 @@ from ...sba_core.sharing.staging import Installed, install, scratch, staged
 from ...sba_core.sharing.summary import summary_of, workflow_in
 from ..host import folders
 from . import live, uploads
+from .usage import of_job
 
 Handler = Callable[[web.Request], Awaitable[Any]]
 _installing = asyncio.Lock()  # or two uploads of one file would both be new
@@ -136,10 +137,14 @@ async def runs(_: web.Request) -> Any:
     return list(live.runs.values())
 
 
+async def usage(request: web.Request) -> Any:
+    return of_job(str((await _body(request)).get("job")))
+
+
 def register_routes() -> None:
     routes = PromptServer.instance.routes
     reading: list[Handler] = [limits, runs]
-    posted: list[Handler] = [look_up, embedded_workflow, export_bundle]
+    posted: list[Handler] = [look_up, embedded_workflow, export_bundle, usage]
     for handler in (*reading, *posted, upload_adapter, upload_bundle, upload_dataset):
         method = "GET" if handler in reading else "POST"
         routes.route(method, f"/sba/{handler.__name__}")(_answering(handler))

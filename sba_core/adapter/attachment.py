@@ -4,7 +4,7 @@ import math
 import weakref
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -12,17 +12,11 @@ from torch.utils.hooks import RemovableHandle
 
 from ..errors import SBAError
 from .call import AdapterCall
-from .lock import Lock
 from .stacked import UNetAdapter
 from .unet import CallInputs, UNetView
 
 _Self = TypeVar("_Self")
-Opens = Callable[[CallInputs], Tensor]  # [b]: the samples of a call that the adapter acts on
-
-
-def by_text(lock: Lock | None) -> Opens | None:
-    """Return a test that opens the lock for each sample by its own text, if there is a lock."""
-    return (lambda inputs: lock.opens(cast(Tensor, inputs.context))) if lock else None
+Opens = Callable[[CallInputs], Tensor | None]  # [b]: the samples that it acts on, or None for all
 
 
 def _no_call() -> AdapterCall | None:

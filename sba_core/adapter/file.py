@@ -1,4 +1,4 @@
-"""The adapter file, format 1. See docs/file-format.md."""
+"""The adapter file. See docs/file-format.md."""
 
 import os
 from collections import defaultdict
@@ -20,7 +20,8 @@ from . import lock
 from .layer import TENSOR_NAMES
 from .stacked import UNetAdapter
 
-FORMAT = "1"
+# Format 2 is format 1 with a lock that reads words, which the first release would call damaged.
+FORMATS = "1", "2"
 CHECKSUM_KEY, ORIGIN_KEY = "sba_checksum", "sba_run_origin"
 # Metadata that is not carried into the next file.
 _OF_THE_FILE = ("sba_format", CHECKSUM_KEY, ORIGIN_KEY, "workflow", "prompt")
@@ -44,8 +45,10 @@ def adapter_bytes(adapter: UNetAdapter, metadata: Mapping[str, str] | None = Non
         for layer, named in adapter.layer_tensors().items()
         for name, tensor in named.items()
     }
-    own = {"sba_format": FORMAT, CHECKSUM_KEY: _checksum(tensors[key] for key in sorted(tensors))}
-    return save(tensors, {**adapter.metadata, **(metadata or {}), **own})
+    metadata = {**adapter.metadata, **(metadata or {})}
+    metadata["sba_format"] = "2" if metadata.get(lock.KEY) == lock.BY_WORDS else "1"
+    metadata[CHECKSUM_KEY] = _checksum(tensors[key] for key in sorted(tensors))
+    return save(tensors, metadata)
 
 
 def save_adapter(
@@ -73,8 +76,6 @@ def _opened(path: Path, name: str = "") -> Iterator[tuple[Any, Header]]:
         with safe_open(path, framework="pt") as file:
             metadata, keys = file.metadata() or {}, file.keys()
             _check_kind(metadata, keys)
-            if lock.KEY in metadata:
-                lock.Lock.from_text(metadata[lock.KEY])
             # No slice is kept: an error would hold it, and Windows could not delete the file.
             described = methodcaller("get_dtype"), methodcaller("get_shape")
             layers = _checked_layers(
@@ -135,11 +136,11 @@ def load_adapter(path: str | os.PathLike[str]) -> UNetAdapter:
 
 def _check_kind(metadata: Mapping[str, str], keys: Iterable[str]) -> None:
     version = metadata.get("sba_format")
-    if version == FORMAT:
+    if version in FORMATS:
         return
     if version is not None:
         raise SBAError(
-            f"is in SBA format {version[:20]!r}, and this version reads format {FORMAT}. "
+            f"is in SBA format {version[:20]!r}, and this version reads up to {FORMATS[-1]}. "
             "Update ComfyUI-SBA."
         )
     if any(".sba." in key for key in keys):
@@ -157,7 +158,7 @@ def _checked_layers(header: Mapping[str, Any]) -> list[str]:
     for key, (dtype, shape) in header.items():
         layer, _, name = key.rpartition(".sba.")
         if not layer or name not in TENSOR_NAMES:
-            raise SBAError(f"holds a tensor that format {FORMAT} does not have: {key}.")
+            raise SBAError(f"holds a tensor that an adapter does not have: {key}.")
         if dtype not in _FLOATS:
             raise SBAError(f"stores {key} as {dtype}, not as 16-bit or wider floats.")
         shapes[layer][name] = shape

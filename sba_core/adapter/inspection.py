@@ -1,6 +1,7 @@
 """What an adapter says about itself, and what its gates do for a prompt."""
 
 import json
+from bisect import bisect
 from contextlib import suppress
 
 import torch
@@ -9,16 +10,23 @@ from torch import Tensor
 
 from ..drawing import ACCENT, BACKGROUND, LINE, write
 from ..model.backbone import Backbone, Text
+from ..model.prompts import CHUNK
+from ..settings import MAX_TRIGGER
+from ..triggers import names_a_trigger
 from . import equation, lock
-from .lock_prompts import mentions
 from .stacked import UNetAdapter
 from .steering import block_of, blocks_of
 
-_UNSHOWN = ("modelspec.thumbnail", "sba_recipe", lock.KEY)
+_UNSHOWN = (
+    "modelspec.thumbnail",
+    "sba_recipe",
+    "sba_base_model_signs",
+    "sba_trained_over",
+    lock.KEY,
+)
 _LONGEST, _MOST_ENTRIES = 200, 100
 _COLUMNS, _LEFT, _WIDTH, _ROW, _GAP = 50, 70, 500, 34, 8
 _COLOURS = ("#5aa9ff", "#ffb14e", "#66d19e", "#f27d9d", "#b99bff", "#e6e36a", "#6fdbe6", "#bbb")
-_CHUNK = 77
 
 
 def _lines(entries: dict[str, object]) -> list[str]:
@@ -42,18 +50,26 @@ def describe(adapter: UNetAdapter) -> str:
 
 
 def _about_prompt(adapter: UNetAdapter, backbone: Backbone, prompt: str, text: Text) -> list[str]:
-    said, trigger = [], adapter.metadata.get("sba_trigger", "")
-    if own := adapter.lock:
-        score = float(own.score(text.context[None]))
-        state = "open" if score > lock.THRESHOLD else "shut, so the adapter does nothing"
-        said.append(f"The lock is {state}. It scores {score:.2f}, and opens at {lock.THRESHOLD}.")
-    if trigger and not mentions(prompt, trigger):
+    said, triggers = [], adapter.metadata.get("sba_trigger", "")[:MAX_TRIGGER]
+    if adapter.lock:
+        state = "open" if adapter.acts_on(prompt) else "shut, so the adapter does nothing"
+        said.append(f"The lock is {state}.")
+    if triggers and not names_a_trigger(prompt, triggers):
         said.append("The prompt lacks the trigger.")
-    elif trigger and len(text.context) > _CHUNK:
-        seen, wanted = backbone.tokens(prompt)[: _CHUNK - 2], backbone.tokens(trigger)
-        if not any(seen[at : at + len(wanted)] == wanted for at in range(len(seen))):
+    elif triggers and len(text.context) > CHUNK:
+        words = prompt.split()
+        # The most words that fit in the first chunk.
+        early = (
+            bisect(
+                range(len(words) + 1),
+                CHUNK - 2,
+                key=lambda n: len(backbone.tokens(" ".join(words[:n]))),
+            )
+            - 1
+        )
+        if not names_a_trigger(" ".join(words[:early]), triggers):
             said.append("The trigger lies past the 75 tokens that the gates see. Move it forward.")
-    return said
+    return said + backbone.lineage.differences(adapter.metadata)
 
 
 def shares(adapter: UNetAdapter, backbone: Backbone, pooled: Tensor) -> dict[str, Tensor]:

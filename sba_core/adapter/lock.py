@@ -1,65 +1,57 @@
-"""The trigger lock: an adapter acts on a prompt only if the trigger's tokens are in it, in order.
+"""The trigger lock: an adapter acts only on pictures whose prompt names one of its triggers."""
 
-It reads the text's tokens one by one. The pooled vector, which the gates read, blurs a single word
-too much to be trusted with this.
-"""
-
-import json
-from base64 import urlsafe_b64decode, urlsafe_b64encode
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-import torch
-import torch.nn.functional as F
-from torch import Tensor
-
 from ..errors import SBAError
+from ..settings import MAX_TRIGGER, LockSettings
+from ..triggers import names_a_trigger, split_triggers
 
-KEY = "sba_lock"  # in an adapter's metadata
-MAX_TOKENS = 16
-THRESHOLD = 0.5
+KEY, BY_WORDS = "sba_lock", "words"  # in an adapter's metadata
+Prompt = Sequence[str] | None  # every text that a prompt was encoded from, or None if not known
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Lock:
-    probes: Tensor  # [n, width + 1]: each scores about 1 on its token, and about 0 on any other
-    gap: int  # how many other tokens, such as punctuation, may stand between two of the n
+    triggers: str  # separated by commas
 
-    def to(self, device: torch.device) -> "Lock":
-        """Copy it to the device, ahead of a CUDA graph, which cannot hold a copy from the CPU."""
-        return Lock(self.probes.to(device), self.gap)
+    def opens(self, positive: Prompt) -> bool:
+        """Decide for a whole picture, from its positive prompt alone. Unknown words open the lock.
 
-    def score(self, context: Tensor) -> Tensor:
-        """context [b, tokens, width] -> [b]: the weakest token's score in the best match."""
-        if context.shape[-1] + 1 != self.probes.shape[1]:
-            raise SBAError("This adapter's lock was made for another model's text encoders.")
-        probes = self.probes.to(context.device)
-        with torch.autocast(context.device.type, enabled=False):
-            found = F.linear(context.float(), probes[:, :-1], probes[:, -1])
-        # An empty negative prompt is often all zeros, which no probe has seen.
-        match, *later = (found * context.ne(0).any(-1, keepdim=True)).unbind(-1)
-        for scores in later:
-            before = F.pad(match, (self.gap + 1, -1), value=-torch.inf)
-            match = torch.minimum(scores, before.unfold(1, self.gap + 1, 1).amax(-1))
-        return match.amax(1)
+        The negative pass must get the same answer. Guidance multiplies whatever differs between
+        the two, so an adapter that acted in only one would come out CFG times too strong.
+        """
+        return positive is None or any(names_a_trigger(text, self.triggers) for text in positive)
 
-    def opens(self, context: Tensor) -> Tensor:
-        return self.score(context) > THRESHOLD
 
-    def as_text(self) -> str:
-        """Serialise it without slashes, or a bundle might take it for a path and remove it."""
-        rows = [urlsafe_b64encode(row.numpy().astype("<f4")).decode() for row in self.probes]
-        return json.dumps({"probes": rows, "gap": self.gap})
+def lock_of(metadata: Mapping[str, str]) -> Lock | None:
+    """Return the lock that an adapter's metadata describes. What KEY holds makes no difference."""
+    triggers = metadata.get("sba_trigger", "")[:MAX_TRIGGER]
+    return Lock(triggers) if KEY in metadata and split_triggers(triggers) else None
 
-    @classmethod
-    def from_text(cls, text: str) -> "Lock":
-        try:
-            rows, gap = (parts := json.loads(text))["probes"], parts["gap"]
-            if len(rows) > MAX_TOKENS or type(gap) is not int or not 0 <= gap <= MAX_TOKENS:
-                raise ValueError
-            probes = np.stack([np.frombuffer(urlsafe_b64decode(row), "<f4") for row in rows])
-            if not np.isfinite(probes).all():
-                raise ValueError
-        except (ValueError, KeyError, TypeError, RecursionError):
-            raise SBAError(f"is damaged: its {KEY} metadata cannot be read.") from None
-        return cls(torch.from_numpy(probes), gap)
+
+def with_lock(metadata: Mapping[str, str], triggers: str, locked: bool) -> dict[str, str]:
+    """Return the metadata with these triggers, and locked to them if there are any and `locked`."""
+    triggers = ", ".join(split_triggers(triggers))
+    if len(triggers) > MAX_TRIGGER:
+        raise SBAError(f"An adapter's triggers must be at most {MAX_TRIGGER} characters in all.")
+    old = KEY, "modelspec.trigger_phrase"
+    new = {key: text for key, text in metadata.items() if key not in old} | {
+        "sba_trigger": triggers
+    }
+    if triggers:
+        new["modelspec.trigger_phrase"] = triggers
+    if triggers and locked:
+        new[KEY] = BY_WORDS
+    return new
+
+
+def edited(metadata: Mapping[str, str], changes: LockSettings) -> dict[str, str]:
+    """Return the metadata with the user's changes to the triggers and the lock."""
+    if changes == LockSettings():
+        return dict(metadata)
+    triggers = changes.trigger.strip() or metadata.get("sba_trigger", "")
+    if changes.lock == "on" and not split_triggers(triggers):
+        raise SBAError("This adapter has no trigger to be locked to. Give it one.")
+    locked = KEY in metadata if changes.lock == "keep" else changes.lock == "on"
+    return with_lock(metadata, triggers, locked=locked)

@@ -15,7 +15,7 @@ from ..model.backbone import Backbone
 from ..model.sampler import picture_size
 from ..progress import Listener, ignore
 from ..settings import ExportSettings
-from .lock_prompts import mentions
+from ..triggers import names_a_trigger
 from .lora_fit import fit_lora
 
 _KEPT = ("title", "date", "resolution", "prediction_type", "trigger_phrase", "thumbnail")
@@ -50,7 +50,7 @@ def export_lora(
 ) -> tuple[Path, str]:
     """Write the LoRA, and return its path and a report of how near it is."""
     prompt, trigger = settings.prompt, adapter.metadata.get("sba_trigger", "")
-    prompt = prompt if mentions(prompt, trigger) else with_trigger(prompt, trigger)
+    prompt = prompt if names_a_trigger(prompt, trigger) else with_trigger(prompt, trigger)
     names = kohya_names((layer.name for layer in adapter.layers), backbone.unet.linears)
     check_writable(path)
     size = picture_size([adapter], settings.size, settings.size)

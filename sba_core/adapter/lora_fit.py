@@ -152,7 +152,7 @@ def fit_lora(
         return found
 
     backbone.free_memory()
-    with backbone.denoising(whole=True), ExitStack() as undo:
+    with backbone.denoising(whole=True, prompt=prompt), ExitStack() as undo:
         load_frozen_weights(undo, unet := backbone.unet, backbone.device, backbone.dtype)
         tensors, lora = adapter.to(backbone.device).layer_tensors(), {}
         pictures = [sampled(seed)[0][0].cpu() for seed in range(settings.pictures)]

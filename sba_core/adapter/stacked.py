@@ -14,7 +14,7 @@ from ..errors import SBAError
 from ..optim.adalite import StackedParameter
 from ..settings import AdapterSettings
 from .layer import initial_tensors
-from .lock import KEY, Lock
+from .lock import Lock, lock_of
 from .unet import UNetView, select_layers
 
 LayerTensors = Mapping[str, Mapping[str, Tensor]]  # layer name -> tensor name -> tensor
@@ -112,13 +112,12 @@ class UNetAdapter(nn.Module):
         return [self.gate_weight, self.gate_bias]
 
     @property
-    def lock(self) -> "Lock | None":
-        text = self.metadata.get(KEY)
-        return None if text is None else Lock.from_text(text)
+    def lock(self) -> Lock | None:
+        return lock_of(self.metadata)
 
-    def acts_on(self, context: Tensor) -> bool:
-        """Whether it has no lock, or one that this text [tokens, width] opens."""
-        return not (lock := self.lock) or bool(lock.opens(context[None]))
+    def acts_on(self, prompt: str) -> bool:
+        """Whether it has no lock, or one that this positive prompt opens."""
+        return not (lock := self.lock) or lock.opens([prompt])
 
     @torch.no_grad()
     def layer_tensors(self) -> dict[str, dict[str, Tensor]]:

@@ -19,7 +19,6 @@ class CallInputs(NamedTuple):
     context: Tensor | None = None
     t_emb: Tensor | None = None
     c_emb: Tensor | None = None
-    latents: Tensor | None = None
     timestep: Any = None
 
 

@@ -109,6 +109,12 @@ def parser() -> argparse.ArgumentParser:
     add("--output", type=Path, required=True, metavar="PNG", help="A new file.")
     _add_settings(new, settings.SampleSettings, settings.SteerSettings, settings.ModelSettings)
 
+    job, usage = "copy an adapter with other triggers or another lock", "FILE --output FILE"
+    add = (new := command(commands.edit, job, usage)).add_argument
+    add("adapter", type=Path, metavar="FILE", help=_ADAPTER)
+    add("--output", type=Path, required=True, metavar="FILE", help=_OUTPUT)
+    _add_settings(new, settings.LockSettings)
+
     job, usage = "write an adapter's nearest ordinary LoRA", "FILE --model MODEL --output FILE"
     add = (new := command(commands.export_lora, job, usage)).add_argument
     add("adapter", type=Path, metavar="FILE", help=_ADAPTER)

@@ -15,6 +15,7 @@ from ..settings import (
     DatasetSettings,
     ExportSettings,
     InspectSettings,
+    LockSettings,
     ModelSettings,
     SampleSettings,
     SteerSettings,
@@ -159,6 +160,19 @@ def sample(args: argparse.Namespace) -> None:
         made = pictures(backbone, adapters, settings, steering, listener=listener)
         for picture, path in zip(made, paths, strict=True):
             log(listener, f"Saved {write_new(path, png(picture))}")
+
+
+def edit(args: argparse.Namespace) -> None:
+    if (changes := LockSettings.picked_from(vars(args))) == LockSettings():
+        args.refuse("give --trigger or --lock")
+    check_new(args.output, ".safetensors")
+
+    from ..adapter.file import adapter_bytes, load_adapter
+    from ..adapter.lock import edited
+
+    adapter = load_adapter(args.adapter)
+    adapter.metadata = edited(adapter.metadata, changes)
+    print(f"Saved {write_new(args.output, adapter_bytes(adapter))}")
 
 
 def export_lora(args: argparse.Namespace) -> None:

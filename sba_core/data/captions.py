@@ -8,6 +8,7 @@ import charset_normalizer
 
 from ..errors import SBAError
 from ..settings import DatasetSettings
+from ..triggers import find_trigger, is_trigger, split_triggers
 from .listing import File
 
 SUFFIXES = (".txt", ".caption", ".txt.txt")  # the last is Notepad's, with extensions hidden
@@ -36,16 +37,24 @@ def tidy(text: str) -> str:
     return " ".join(unicodedata.normalize("NFC", plain).split())
 
 
-def with_trigger(caption: str, trigger: str) -> str:
-    """Put the trigger early enough in the caption for the pooled vector, and so the gates."""
-    if not trigger:
+def with_trigger(caption: str, triggers: str) -> str:
+    """Put a trigger early enough in the caption for the pooled vector, and so the gates.
+
+    That is the first one that the caption names, or else all of them.
+    """
+    if not (each := split_triggers(triggers)):
         return caption
-    word = re.escape(trigger)
-    found = re.search(rf"(?<![\w-]){word}(?![\w-])", caption, re.IGNORECASE)
-    before = caption[: found.start()] if found else ""
-    if found and "," not in before and (not before or len(f"{before}{trigger}".encode()) < _POOLED):
-        return caption
-    rest = re.sub(rf", ?{word} ?(?=,|$)", "", caption, flags=re.IGNORECASE)  # as a later tag
+    named = [(match, trigger) for trigger in each if (match := find_trigger(caption, trigger))]
+    found, trigger = min(named, key=lambda pair: pair[0].start(), default=(None, triggers))
+    if found:
+        before, after = caption[: found.start()], caption[found.end() :]
+        is_early = "," not in before and len(f"{before}{trigger}".encode()) < _POOLED
+        in_compound = before.endswith(("-", "_")) or after.startswith(("-", "_"))  # as "cat-like"
+        if (is_early or not before) and not in_compound:
+            return caption
+    first, *later = caption.split(",")
+    kept = [tag for tag in later if not is_trigger(tag.strip(), trigger)]
+    rest = ",".join([first, *kept])
     return f"{trigger}, {rest}" if rest else trigger
 
 

@@ -4,11 +4,12 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from ..triggers import is_trigger, names_a_trigger
 from .dataset import Dataset, Example
 from .duplicates import duplicates
 
 HEAVY_CROP = 0.2  # of a picture's area
-_NAMED = 8
+_NAMED, _TAG_WORDS = 8, 4
 
 
 def _some(names: Sequence[str], separator: str = ", ") -> str:
@@ -36,6 +37,8 @@ def describe(dataset: Dataset) -> str:
         instead = _some(list(dict.fromkeys(f'"{example.caption}"' for example in bare)))
         names = _some([example.name for example in bare])
         lines.append(f"Without a caption: {len(bare)} ({names}), trained with {instead}")
+    if tag := shared_first_tag(dataset):
+        lines.append(f'Every caption starts with "{tag}". As trigger, it would lock the adapter')
     if copies := [_some(group, " = ") for group in duplicates(everything)]:
         lines.append(f"Duplicates or nearly so, all trained: {len(copies)} ({_some(copies, '; ')})")
     heavy = [f"{e.name} loses {e.framing.lost:.0%}" for e in everything if is_cropped_heavily(e)]
@@ -45,6 +48,15 @@ def describe(dataset: Dataset) -> str:
     lines += [f"Skipped {file}: {reason}" for file, reason in dataset.skipped]
     # A name that is not valid Unicode could not be sent to the page.
     return "\n".join(lines).encode(errors="replace").decode()
+
+
+def shared_first_tag(dataset: Dataset) -> str:
+    """Return the short tag that all the captions start with, unless it is a trigger already."""
+    tags = [example.text.partition(",")[0].strip() for example in dataset.examples]
+    if len(tags) < 2 or not 0 < len(tags[0].split()) <= _TAG_WORDS:
+        return ""
+    shared = all(tag == tags[0] or is_trigger(tag, tags[0]) for tag in tags)
+    return tags[0] if shared and not names_a_trigger(tags[0], dataset.settings.trigger) else ""
 
 
 def is_cropped_heavily(example: Example) -> bool:

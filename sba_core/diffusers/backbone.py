@@ -3,7 +3,7 @@
 import gc
 import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cached_property
 from operator import attrgetter
@@ -15,19 +15,23 @@ import torch
 from torch import Tensor, nn
 
 from ..adapter.attachment import Attachment
+from ..adapter.lock import Lock, Prompt
 from ..adapter.stacked import UNetAdapter
 from ..memory.weights import load_frozen_weights
 from ..model import sampler
 from ..model.backbone import Sampling, Text, time_mlp
 from ..model.hashing import WeightHash, hash_weights
+from ..model.lineage import Lineage, sampled_layers, signs_of
 from ..model.noise import NoiseSchedule
+from ..model.prompts import CHUNK, weighted_parts
 from ..settings import ModelSettings
 from .dtypes import dtypes_for
 from .finding import find_model
 from .loading import load_pipeline
 from .unet import view_of
 
-_CHUNK = 75
+_WORDS = CHUNK - 2  # tokens of a chunk, between its two marks
+_KEPT_WHOLE = 8  # tokens, below which a part of a prompt is not split between two chunks
 _RESERVE = 500_000_000  # bytes of a card, for the desktop and for kernels not yet loaded
 
 
@@ -51,6 +55,7 @@ class DiffusersBackbone:
         self.name, self.unet = name, view_of(self._unet)
         self.device, self.dtype = device, dtype or self._unet.dtype
         self.patch_hashes: dict[str, WeightHash] = {}
+        self.locks: Sequence[Lock] = ()
         scheduler = pipeline.scheduler
         kind = scheduler.config.get("prediction_type")
         alphas = getattr(scheduler, "alphas_cumprod", None)
@@ -106,6 +111,12 @@ class DiffusersBackbone:
         vocabulary = json.dumps(self._tokenizer.get_vocab(), sort_keys=True)
         return hash_weights("diffusers", encoders, vocabulary, self._pads)
 
+    @cached_property
+    def lineage(self) -> Lineage:
+        layers = self.unet.linears
+        signs = signs_of(layers[name].weight for name in sampled_layers(layers))
+        return Lineage(signs, frozenset(), self.schedule.v_prediction)
+
     def _load_only(self, *parts: Any) -> None:
         """Put these on the device, and the other encoders off it. A move visits every weight."""
         if self._loaded != list(parts):
@@ -125,21 +136,40 @@ class DiffusersBackbone:
         return self._tokenizer(caption, verbose=False, add_special_tokens=False).input_ids
 
     def encode_text(self, caption: str) -> Text:
+        return self._encode([(token, 1.0) for token in self.tokens(caption)])
+
+    def encode_prompt(self, prompt: str) -> Text:
+        weighted: list[tuple[int, float] | None] = []
+        for part, weight in weighted_parts(prompt):
+            tokens, room = self.tokens(part), -len(weighted) % _WORDS
+            if room < len(tokens) < _KEPT_WHOLE:  # as in ComfyUI, it moves to the next chunk
+                weighted += [None] * room
+            weighted += [(token, weight) for token in tokens]
+        with torch.no_grad():
+            return Text(*(part.cpu() for part in self._encode(weighted)))
+
+    def _encode(self, weighted: Sequence[tuple[int, float] | None]) -> Text:
+        """Encode tokens in chunks, of which None pads the end.
+
+        A weight scales how far a token's encoding lies from that of the empty prompt.
+        """
         self._load_only(*self._encoders)
         # One tokenizer for both encoders, as in ComfyUI: the second would read "!" as padding.
-        words, (first, last) = self.tokens(caption), self._tokenizer("").input_ids
-        chunks = [words[at : at + _CHUNK] for at in range(0, len(words) or 1, _CHUNK)]
+        first, last = self._tokenizer("").input_ids
+        starts = range(0, len(weighted) or 1, _WORDS)
+        chunks = [list(filter(None, weighted[at : at + _WORDS])) for at in starts]
+        if has_weights := any(weight != 1 for chunk in chunks for _, weight in chunk):
+            chunks.append([])
         outputs = []
         for encoder, pad in zip(self._encoders, self._pads, strict=True):
-            ids = [[first, *chunk, last] + [pad] * (_CHUNK - len(chunk)) for chunk in chunks]
+            ids = [[first, *(t for t, _ in c), last] + [pad] * (_WORDS - len(c)) for c in chunks]
             tokens = torch.tensor(ids, device=self.device)
             outputs.append(encoder(tokens, output_hidden_states=True))
         context = torch.cat([output.hidden_states[-2] for output in outputs], -1)
+        if has_weights:
+            rows = [[1, *(w for _, w in c)] + [1] * (_WORDS + 1 - len(c)) for c in chunks[:-1]]
+            context = context[-1].lerp(context[:-1], context.new_tensor(rows)[..., None])
         return Text(context.flatten(0, 1), outputs[1].text_embeds[0])
-
-    def encode_prompt(self, prompt: str) -> Text:
-        with torch.no_grad():
-            return Text(*(part.cpu() for part in self.encode_text(prompt)))
 
     def sample_image(
         self,
@@ -148,11 +178,12 @@ class DiffusersBackbone:
         negative: Text,
         how: Sampling,
         tick: Callable[[], None],
+        words: Prompt = None,
     ) -> Tensor:
         self._load_only()
         with ExitStack() as undo:
             load_frozen_weights(undo, self.unet, self.device, self.dtype)
-            if adapter and adapter.acts_on(positive.context):
+            if adapter and (not adapter.lock or adapter.lock.opens(words)):
                 undo.enter_context(Attachment(adapter.to(self.device), self.unet))
             latent = sampler.sample(self, positive, negative, how, seen=lambda _: tick())
         self._load_only(self._vae)
@@ -172,7 +203,7 @@ class DiffusersBackbone:
         backend.empty_cache()
         return backend.mem_get_info(self.device)[0] - _RESERVE
 
-    def denoising(self, whole: bool) -> AbstractContextManager[None]:
+    def denoising(self, whole: bool, prompt: str | None = None) -> AbstractContextManager[None]:
         return nullcontext()
 
     def embed_time(self, timesteps: Tensor) -> Tensor:
@@ -180,7 +211,13 @@ class DiffusersBackbone:
         return time_mlp(sinusoids, self.unet.time_mlp.state_dict(), "linear_1", "linear_2")
 
     def predict(
-        self, noisy: Tensor, timesteps: Tensor, context: Tensor, pooled: Tensor, sizes: Tensor
+        self,
+        noisy: Tensor,
+        timesteps: Tensor,
+        context: Tensor,
+        pooled: Tensor,
+        sizes: Tensor,
+        opened: Tensor | None = None,
     ) -> Tensor:
         added = {"text_embeds": pooled, "time_ids": sizes}
         return self._unet(noisy, timesteps, context, added_cond_kwargs=added).sample

@@ -1,6 +1,6 @@
 """An adapter that stays on a diffusers UNet while that is moved, compiled or given LoRAs."""
 
-from functools import partial
+import logging
 from typing import Any
 
 import torch
@@ -8,25 +8,16 @@ from torch import Tensor, nn
 
 from ..adapter.attachment import Attachment
 from ..adapter.call import AdapterCall
-from ..adapter.lock import Lock
+from ..adapter.lock import Prompt
 from ..adapter.stacked import UNetAdapter
 from ..adapter.steering import by_block, over_time
-from ..adapter.unet import UNetView
+from ..adapter.unet import CallInputs, UNetView
 from ..settings import SteerSettings
+from .listening import listen, pipelines_of
+
+logger = logging.getLogger("sba")
 
 _LAST_TIMESTEP = 999
-
-
-def _with_guidance(lock: Lock, inputs: Any) -> Tensor:
-    """Open the lock for a pipeline's batch: negative prompts, then positive, on equal latents.
-
-    Each negative follows its positive, or guidance would multiply the adapter's effect.
-    """
-    opened = lock.opens(inputs.context)
-    if len(opened) % 2:
-        return opened
-    (first, second), (negative, positive) = inputs.latents.flatten(1).chunk(2), opened.chunk(2)
-    return torch.cat([negative | positive & (first == second).all(1), positive])
 
 
 class Handle(Attachment):
@@ -37,16 +28,46 @@ class Handle(Attachment):
     def __init__(
         self, adapter: UNetAdapter, unet: UNetView, strength: float, steering: SteerSettings
     ) -> None:
-        lock = None if steering.force_open else adapter.lock
-        opens = partial(_with_guidance, lock) if lock else None
-        self._steering = steering
-        super().__init__(by_block(adapter, steering), unet, strength, opens)
+        self._steering, self._lock = steering, None if steering.force_open else adapter.lock
+        self._positives: Tensor | None = None  # of the prompts that were last encoded
+        super().__init__(
+            by_block(adapter, steering), unet, strength, self._open_samples if self._lock else None
+        )
         self._note_layers()
+        pipelines = pipelines_of(unet.module) if self._lock else []
+        self._stop_listening = [listen(pipeline, self._on_prompts) for pipeline in pipelines]
+        if self._lock and not pipelines:
+            logger.warning(
+                "No pipeline holds this UNet, so the adapter's lock cannot read prompts, and it "
+                "acts on all. Ask adapter.acts_on(prompt), or pass force_open=True."
+            )
         torch.compiler.reset()  # compiled code does not notice hooks coming and going
 
     def remove(self) -> None:
         super().remove()
+        while self._stop_listening:
+            self._stop_listening.pop()()
         torch.compiler.reset()
+
+    def _on_prompts(self, positives: Tensor, prompts: list[Prompt]) -> None:
+        assert self._lock is not None
+        self._positives = positives.detach()
+        self._shut = torch.tensor([not self._lock.opens(prompt) for prompt in prompts])
+
+    def _open_samples(self, inputs: CallInputs) -> Tensor | None:
+        """Give each pass over a picture the answer for its positive prompt.
+
+        A pipeline's batch holds each pass's pictures in turn, and ends in the positive ones. Any
+        other batch has words that are not known.
+        """
+        context, positives = inputs.context, self._positives
+        if context is None or positives is None or context.shape[1:] != positives.shape[1:]:
+            return None
+        passes, rest = divmod(len(context), len(positives))
+        if rest:
+            return None
+        known = (context[-len(positives) :] == positives.to(context)).flatten(1).all(1)
+        return (known & self._shut.to(known.device)).logical_not().repeat(passes)
 
     def _note_layers(self) -> None:
         paths = (layer.name.rpartition(".") for layer in self.adapter.layers)

@@ -26,6 +26,8 @@ def pictures(
     listener: Listener,
 ) -> Iterator[Image.Image]:
     """Yield a picture for each seed. The adapters come with their strengths."""
+    if "embedding:" in settings.prompt + settings.negative:
+        log(listener, "This command loads no embeddings, so embedding:NAME is read as plain text.")
     positive, negative = map(backbone.encode_prompt, (settings.prompt, settings.negative))
     applying = [adapter for adapter, _ in adapters]
     size = picture_size(applying, settings.width, settings.height, usual=backbone.usual_side)
@@ -36,13 +38,16 @@ def pictures(
 
     with ExitStack() as applied:
         for adapter, strength in adapters:
-            # The negative prompt follows the positive, and otherwise answers for itself.
-            opened = steering.force_open or adapter.acts_on(positive.context)
-            if not (opened or adapter.acts_on(negative.context)):
-                trigger = adapter.metadata.get("sba_trigger", "")[:100]
+            for note in backbone.lineage.differences(adapter.metadata):
+                log(listener, f"About an adapter: {note}")
+            options = asdict(steering) | {"force_open": True}
+            handle = applied.enter_context(
+                apply_adapter(backbone.unet.module, adapter, strength, **options)
+            )
+            if not (steering.force_open or adapter.acts_on(settings.prompt)):
+                handle.remove()
+                trigger = adapter.metadata["sba_trigger"][:100]
                 log(listener, f"The prompt lacks {trigger!r}, so that adapter does nothing.")
-            options = asdict(steering) | {"force_open": opened}
-            applied.enter_context(apply_adapter(backbone.unet.module, adapter, strength, **options))
         for seed in settings.seeds:
             pixels = backbone.sample_image(None, positive, negative, how._replace(seed=seed), tick)
             if pixels.isnan().any():

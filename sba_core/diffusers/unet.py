@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..adapter.unet import CallInputs, UNetView
 from ..errors import SBAError
@@ -22,10 +22,10 @@ def _read_call(
 ) -> CallInputs:
     added = added_cond_kwargs or {}
     t_emb, c_emb = added.get("sba_t_emb"), added.get("sba_c_emb")
-    return CallInputs(encoder_hidden_states, t_emb, c_emb, latents=sample, timestep=timestep)
+    return CallInputs(encoder_hidden_states, t_emb, c_emb, timestep=timestep)
 
 
-def uncompiled(unet: nn.Module) -> Any:
+def uncompiled(unet: Any) -> Any:
     """Return the module inside what `torch.compile` returns."""
     return getattr(unet, "_orig_mod", unet)
 

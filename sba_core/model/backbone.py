@@ -1,6 +1,6 @@
 """What the training loop needs from a host."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
@@ -8,9 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..adapter.lock import Lock, Prompt
 from ..adapter.stacked import UNetAdapter
 from ..adapter.unet import UNetView
 from .hashing import WeightHash
+from .lineage import Lineage
 from .noise import NoiseSchedule
 
 
@@ -50,6 +52,7 @@ class Backbone(Protocol):
     schedule: NoiseSchedule
     device: torch.device
     dtype: torch.dtype  # of the UNet's activations
+    locks: Sequence[Lock]  # of the frozen SBAs that are on the model
 
     @property
     def unet_hash(self) -> WeightHash:
@@ -66,6 +69,10 @@ class Backbone(Protocol):
     @property
     def patch_hashes(self) -> Mapping[str, WeightHash]:
         """Hash what changes the model beside its weights, by the name that a user knows it by."""
+
+    @property
+    def lineage(self) -> Lineage:
+        """Describe the model, for an adapter's file to remember and to be compared with."""
 
     def encode_image(self, pixels: Tensor) -> Tensor:
         """[h, w, 3] in [0, 1] -> the scaled latent [4, h / 8, w / 8], computed in fp32."""
@@ -86,6 +93,7 @@ class Backbone(Protocol):
         negative: Text,
         how: Sampling,
         tick: Callable[[], None],
+        words: Prompt = None,
     ) -> Tensor:
         """Sample a picture, [h, w, 3] in [0, 1], as the host would. Not while `denoising`."""
 
@@ -95,13 +103,22 @@ class Backbone(Protocol):
         They cannot be used again, unless `keep_encoders` is set.
         """
 
-    def denoising(self, whole: bool) -> AbstractContextManager[None]:
-        """Ready the UNet's weights for training. Only if `whole` may they move to the device."""
+    def denoising(self, whole: bool, prompt: str | None = None) -> AbstractContextManager[None]:
+        """Ready the UNet's weights for training. Only if `whole` may they move to the device.
+
+        With a `prompt`, the frozen SBAs that it leaves shut are left out.
+        """
 
     def embed_time(self, timesteps: Tensor) -> Tensor:
         """[b] -> t_emb [b, t_dim], on the timesteps' device. The UNet need not be loaded."""
 
     def predict(
-        self, noisy: Tensor, timesteps: Tensor, context: Tensor, pooled: Tensor, sizes: Tensor
+        self,
+        noisy: Tensor,
+        timesteps: Tensor,
+        context: Tensor,
+        pooled: Tensor,
+        sizes: Tensor,
+        opened: Tensor | None = None,
     ) -> Tensor:
         """Call the UNet once, on tensors that are already on `device`. `sizes` is [b, 6]."""

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..adapter.lock import Prompt
 from .backbone import Backbone, Text
 
 
@@ -16,6 +17,7 @@ class Sample:
     text: Text
     sizes: Tensor  # SDXL's size conditioning, [6]
     weight: Tensor | float = 1.0  # of the loss; a mask is [h, w]
+    words: Prompt = None  # of its caption
 
 
 class Batch(NamedTuple):
@@ -24,6 +26,7 @@ class Batch(NamedTuple):
     context: Tensor
     pooled: Tensor
     sizes: Tensor
+    opened: Tensor  # which of the backbone's locks each sample opens, [b, locks]
     target: Tensor
     weights: Tensor  # of each latent pixel's error, [b, 1, h, w]
 
@@ -61,7 +64,17 @@ def batch_of(
     weights = torch.stack([torch.ones(1, *x0.shape[2:]) * sample.weight for sample in samples])
     if min_snr:
         weights *= backbone.schedule.min_snr_weights(t, min_snr).view(-1, 1, 1, 1)
-    parts = noisy.to(backbone.dtype), t.contiguous(), context, pooled, sizes, target, weights
+    opened = torch.tensor([[lock.opens(s.words) for lock in backbone.locks] for s in samples])
+    parts = (
+        noisy.to(backbone.dtype),
+        t.contiguous(),
+        context,
+        pooled,
+        sizes,
+        opened,
+        target,
+        weights,
+    )
     return Batch(*(_to_device(part, backbone.device) for part in parts))
 
 

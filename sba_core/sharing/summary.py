@@ -34,7 +34,7 @@ def summary_of(path: Path) -> dict[str, Any]:
     return {
         "thumbnail": _thumbnail(header.metadata.get("modelspec.thumbnail", "")),
         "trigger": trigger,
-        "locked": lock.KEY in header.metadata,
+        "locked": bool(lock.lock_of(header.metadata)),
         "rank": header.rank,
         "bases": header.bases,
         "base_model": base,

@@ -10,10 +10,9 @@ from ..data.dataset import Dataset
 from ..memory.footprint import Shape
 from ..model.backbone import Backbone
 from ..model.loss import Sample
+from ..model.prompts import CHUNK
 from ..settings import TrainSettings
 from .samples import Caption, Encoded, Item, TrainingData
-
-_CHUNK = 75  # tokens of a caption, to which CLIP adds two
 
 
 class Draw(NamedTuple):
@@ -114,8 +113,8 @@ def certain_shapes(
                 width, height = bucket = example.framing.bucket
                 seen[bucket] += 1
                 if seen[bucket] <= 2 * size:  # enough to fill a batch, and quick to tokenise
-                    chunks = max(1, -(-len(backbone.tokens(example.caption)) // _CHUNK))
-                    own[height // 8, width // 8, chunks * (_CHUNK + 2)] += example.repeats
+                    chunks = max(1, -(-len(backbone.tokens(example.caption)) // (CHUNK - 2)))
+                    own[height // 8, width // 8, chunks * CHUNK] += example.repeats
             counts |= own
     else:
         counts.update((s.latent.shape[1], s.latent.shape[2], len(s.text.context)) for s in dataset)

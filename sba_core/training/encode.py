@@ -183,7 +183,7 @@ def _captions(
             new = _encode_text(backbone, text)
             cache.put(keys[text], save(new._asdict()))
             tokens = len(new.context)
-        found[text] = Caption(tokens, partial(_text, cache, keys[text]))
+        found[text] = Caption(tokens, partial(_text, cache, keys[text]), words=[text])
 
     fill_cache(
         list(keys),

@@ -63,20 +63,17 @@ def find_finished(job: Job) -> Finished | None:
 
 def _with_lock_changed(job: Job, finished: Finished, outputs: Outputs) -> UNetAdapter | None:
     """Return the finished adapter with the lock that is asked for, or None if it has that."""
-    if finished.locked == job.watch.lock_to_trigger:
-        return None
-    outputs.add_lock()
     if finished.locked == (lock.KEY in outputs.metadata):
         return None
     if job.output.exists():
-        path, state = job.output, "locked" if finished.locked else "not locked"
+        state, wanted = ("locked", "off") if finished.locked else ("not locked", "on")
         raise SBAError(
             f"{finished.path.name} is this run's result, and is {state}. To change that without "
-            f"training, rename {path.name} to {path.stem}_1{path.suffix} and run again."
+            f"training, use: sba edit {finished.path.name} --lock {wanted} --output NEW.safetensors"
         )
     adapter = load_adapter(finished.path)
-    if adapter.metadata.pop(lock.KEY, None) is None:
-        adapter.metadata[lock.KEY] = outputs.metadata[lock.KEY]
+    triggers = outputs.metadata["sba_trigger"]
+    adapter.metadata = lock.with_lock(adapter.metadata, triggers, locked=not finished.locked)
     return adapter
 
 

@@ -8,6 +8,7 @@ from datetime import date
 
 from PIL import Image
 
+from ..adapter.lock import with_lock
 from ..data.dataset import Dataset
 from .job import Job
 from .samples import commonest_size
@@ -18,21 +19,20 @@ _THUMBNAIL = (256, 256)
 def describe_run(job: Job) -> dict[str, str]:
     backbone, settings = job.backbone, job.settings
     prepared = asdict(job.dataset.settings) if isinstance(job.dataset, Dataset) else {}
-    trigger = prepared.pop("trigger", "").strip() or job.adapter.metadata.get("sba_trigger", "")
+    triggers = f"{job.adapter.metadata.get('sba_trigger', '')},{prepared.pop('trigger', '')}"
     width, height = commonest_size(job.dataset)
     timesteps = backbone.schedule.between(settings.min_timestep, settings.max_timestep)
-    return {
-        "sba_trigger": trigger,
+    metadata = {
+        **backbone.lineage.as_metadata(),
         "sba_base_model": backbone.name,
         "sba_recipe": json.dumps({**asdict(settings), **prepared}),
         "modelspec.sai_model_spec": "1.0.1",
         "modelspec.architecture": "stable-diffusion-xl-v1-base/sba",
         "modelspec.implementation": "ComfyUI-SBA",
         "modelspec.resolution": f"{width}x{height}",
-        "modelspec.prediction_type": "v" if backbone.schedule.v_prediction else "epsilon",
         "modelspec.timestep_range": f"{timesteps[0]},{timesteps[-1]}",
-        **({"modelspec.trigger_phrase": trigger} if trigger else {}),
     }
+    return with_lock(metadata, triggers, locked=job.watch.lock_to_trigger)
 
 
 def describe_file(title: str, step: int, preview: Image.Image | None) -> dict[str, str]:

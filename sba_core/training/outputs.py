@@ -12,12 +12,11 @@ from PIL import Image
 
 from ..adapter import lock
 from ..adapter.file import ORIGIN_KEY, adapter_bytes, load_adapter
-from ..adapter.lock_probes import lock_text
 from ..adapter.stacked import UNetAdapter
-from ..data.dataset import Dataset
 from ..drawing import png
 from ..errors import SBAError
 from ..files import numbered
+from ..triggers import names_a_trigger
 from .job import Job
 from .metadata import describe_file, describe_run
 from .previews import Previews
@@ -26,7 +25,7 @@ from .run_folder import RunFolder
 from .state_dict import StateDict
 from .trainer import Trainer
 
-_SPARE_BYTES, _LOG_BYTES = 2**16, 64  # for the lock and the thumbnail, and for a row of the log
+_SPARE_BYTES, _LOG_BYTES = 2**16, 64  # for the thumbnail, and for a row of the log
 _OTHER_COPIES = 6  # of the weights: the last, the best, and two in each of two states
 
 
@@ -70,20 +69,18 @@ class Outputs:
         spare = _SPARE_BYTES + _LOG_BYTES * job.settings.steps
         self._folder.reserve(size, spare=spare, wanted=size * (kept + _OTHER_COPIES))
 
-    def add_lock(self) -> None:
-        """Lock the files to the trigger. Training is unlocked, so an open lock gives just that."""
-        job, trigger = self._job, self.metadata["sba_trigger"]
-        if not (job.watch.lock_to_trigger and trigger and job.group.is_main):
-            return
-        cache = job.dataset.cache if isinstance(job.dataset, Dataset) else None
-        if text := lock_text(job.backbone, trigger, cache, job.listener):
-            self.metadata[lock.KEY] = text
-            job.note(f"Locked to {trigger!r}: prompts without it, previews too, are not changed.")
-        else:
-            job.note(
-                f"Not locked: the text encoders do not set {trigger!r} apart well enough. The "
-                "adapter will act on every prompt. A rarer trigger may lock."
-            )
+    def note_triggers(self) -> None:
+        """Say what the files will be locked to, and point out preview prompts that lack it."""
+        job, triggers = self._job, self.metadata["sba_trigger"]
+        locked = lock.KEY in self.metadata
+        if locked:
+            job.note(f"Locked to {triggers!r}: prompts without it are not changed.")
+        for prompt in job.watch.prompts:
+            if triggers and not names_a_trigger(prompt, triggers):
+                result = "the base model" if locked else "little of what is learned"
+                job.note(
+                    f"The preview {prompt[:60]!r} lacks the trigger, so it will show {result}."
+                )
 
     def adapter_with(self, weights: StateDict) -> UNetAdapter:
         """Return an adapter that is folded as in a file, so that both give the same pixels."""

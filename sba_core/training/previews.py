@@ -6,6 +6,7 @@ from pathlib import Path
 
 from PIL import Image
 
+from ..adapter.lock import Prompt
 from ..adapter.stacked import UNetAdapter
 from ..data.cache import key_of
 from ..drawing import ACCENT, BACKGROUND, LINE, png, write
@@ -38,13 +39,16 @@ class Previews:
         self._sampling = Sampling(size, seed=watch.preview_seed, steps=steps, cfg=watch.preview_cfg)
         self._prompts = list(dict.fromkeys(watch.prompts)) or [_CAPTION]
         self._texts: dict[str, Text] = {}
+        self._words: dict[str, Prompt] = {prompt: [prompt] for prompt in self._prompts}
         self._thumbnails: dict[int, Image.Image] = {}  # the latest, in case its file is lost
         if folder.read_only:
             return
         if watch.prompts:
             self._texts = {text: job.backbone.encode_prompt(text) for text in (*self._prompts, "")}
         elif data:
-            self._texts = {_CAPTION: data.items[0].captions[0].read(), "": data.empty_text}
+            caption = data.items[0].captions[0]
+            self._texts = {_CAPTION: caption.read(), "": data.empty_text}
+            self._words = {_CAPTION: caption.words}
         for step, path in self._files():
             if step > resumed_at:  # of steps that were lost
                 discard(path)
@@ -63,7 +67,7 @@ class Previews:
         tick = partial(job.listener, Heartbeat())
         try:
             pixels = job.backbone.sample_image(
-                adapter, texts[prompt], texts[""], self._sampling, tick
+                adapter, texts[prompt], texts[""], self._sampling, tick, words=self._words[prompt]
             )
         except RuntimeError as error:
             if not is_out_of_memory(error):

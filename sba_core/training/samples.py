@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..adapter.lock import Prompt
 from ..data.dataset import Dataset
 from ..model.backbone import Text
 from ..model.loss import Sample
@@ -25,6 +26,7 @@ def commonest_size(dataset: TrainingData) -> tuple[int, int]:
 class Caption(NamedTuple):
     tokens: int
     read: Callable[[], Text]
+    words: Prompt = None
 
 
 @dataclass(frozen=True)
@@ -41,15 +43,14 @@ class Item:
     @classmethod
     def holding(cls, sample: Sample) -> "Item":
         _, height, width = sample.latent.shape
-        caption = Caption(len(sample.text.context), lambda: sample.text)
+        caption = Caption(len(sample.text.context), lambda: sample.text, sample.words)
         return cls((height, width), sample.sizes.tolist(), [lambda: sample.latent], [caption])
 
     def read(self, caption: Caption | None = None, mirrored: bool = False) -> Sample:
         mask = self.mask() if self.mask else None
         weight = 1.0 if mask is None else mask.flip(-1) if mirrored else mask
-        text = (caption or self.captions[0]).read()
-        latent = self.latents[1 if mirrored else 0]()
-        return Sample(latent, text, torch.tensor(self.sizes), weight)
+        caption, sizes = caption or self.captions[0], torch.tensor(self.sizes)
+        return Sample(self.latents[mirrored](), caption.read(), sizes, weight, words=caption.words)
 
 
 @dataclass(frozen=True)
@@ -66,4 +67,5 @@ class Encoded:
     def no_caption(self, tokens: int) -> Caption:
         """Return the empty prompt, repeated to a caption's length: attention cannot tell."""
         context, pooled = self.empty_text
-        return Caption(tokens, lambda: Text(context[torch.arange(tokens) % len(context)], pooled))
+        rows = torch.arange(tokens) % len(context)
+        return Caption(tokens, lambda: Text(context[rows], pooled), words=())

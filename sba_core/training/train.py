@@ -118,7 +118,7 @@ def _run(undo: ExitStack, job: Job, checkpointer: Checkpointer) -> TrainResult:
         job.note(f"{job.group.size} processes share batches of {settings.batch_size}.")
 
     data, validator = _encode(undo, job, checkpointer.first_steps)
-    outputs.add_lock()
+    outputs.note_triggers()
     trainer = Trainer(
         backbone,
         job.adapter.copy(),

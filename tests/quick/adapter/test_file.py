@@ -81,7 +81,7 @@ def test_one_layer_in_16_bits_is_a_valid_file(saved, unet):
 @pytest.mark.parametrize(
     ("change", "version", "message"),
     [
-        ({}, "2", "format '2'.*Update"),
+        ({}, "3", "format '3'.*Update"),
         ({}, None, "lost its sba_format"),
         ({f"{LAYER}.sba.alpha": torch.ones(1)}, "1", "does not have: .*sba.alpha"),
         ({f"{LAYER}.sba.lora_B": None}, "1", "lora_B is missing"),
@@ -162,7 +162,26 @@ def test_absolute_paths_leave_a_stored_workflow(path):
 
 @pytest.mark.parametrize(
     "text",
-    ["red / blue / green", "fate/grand order/x", r"saber \(fate\)", "https://a.b/c/d", "a/b"],
+    [
+        "red / blue / green",
+        "fate/grand order/x",
+        r"saber \(fate\)",
+        "https://a.b/c/d",
+        "a/b",
+        "top of /r/pics, a green triangle",
+        "/imagine/ a cat",
+        "smile, :d, d:/ face",
+        r"rating:s\(x\)",
+    ],
 )
 def test_other_text_stays_in_a_stored_workflow(text):
     assert without_paths([text, 1, None]) == [text, 1, None]
+
+
+def test_this_machines_paths_leave_a_workflow_but_no_prompt_changes(tmp_path):
+    text = f"top of /r/pics, see {tmp_path.as_posix()}/a.png"
+    prompts = [{"type": "CLIPTextEncode", "widgets_values": [text]}]
+    prompts += [{"class_type": "CLIPTextEncodeSDXL", "inputs": {"text_g": text}}]
+    cleaned = without_paths([*prompts, {"type": "Note", "widgets_values": [text]}])
+    assert cleaned[:2] == prompts
+    assert cleaned[2]["widgets_values"] == ["top of /r/pics, see (path removed)"]

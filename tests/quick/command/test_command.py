@@ -76,6 +76,7 @@ def test_mistakes_get_one_line_and_lose_nothing(tmp_path, capsys):
         ("dataset", ["Dataset"]),
         ("inspect", ["Model", "Inspect"]),
         ("sample", ["Model", "Steer", "Sample"]),
+        ("edit", ["Lock"]),
         ("export-lora", ["Model", "Export"]),
     ],
 )

@@ -2,17 +2,22 @@
 
 import pytest
 from support import (
+    CPU,
     MINI,
     by_the_nodes,
+    load_in_comfyui,
     locked_adapter,
     pixels,
     random_adapter,
     sampled,
 )
+from torch.testing import assert_close
 
 from harness.graph import Graph
+from harness.inprocess import import_from_pack
 from sba_core import save_adapter
 from sba_core.cli import main
+from sba_core.diffusers.backbone import DiffusersBackbone
 
 
 @pytest.mark.parametrize(
@@ -57,3 +62,28 @@ def test_sample_says_when_a_lock_is_shut_numbers_its_pictures_and_overwrites_non
         line = ["sample", "--model", MINI, "--output", tmp_path / "new" / "a.png", *more]
         assert main(list(map(str, line))) == 1
         assert message in capsys.readouterr().err.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    "prompt",
+    [
+        "(red:1.3) circle",
+        r"a ((red) circle:0.7), (blue), saber \(fate\) :) (open",
+        "a circle, " * 24 + "(on a blue background:1.4), (a: -0.5 ) (b:c)",
+    ],
+    ids=["weight", "nested", "across chunks"],
+)
+def test_weights_in_a_prompt_are_comfyuis(pipeline, prompt):
+    comfyui = import_from_pack("nodes.host.backbone").ComfyBackbone(*load_in_comfyui())
+    ours = DiffusersBackbone(pipeline, CPU).encode_prompt(prompt)
+    assert_close(tuple(ours), tuple(comfyui.encode_prompt(prompt)), rtol=1e-3, atol=1e-3)
+
+
+def test_a_trigger_in_the_negative_opens_nothing_and_embeddings_are_named(
+    pipeline, tmp_path, capsys
+):
+    save_adapter(locked_adapter(pipeline, "zwx"), path := tmp_path / "a.safetensors")
+    options = ["--prompt", "embedding:zwx a circle", "--negative", "zwx"]
+    base = sampled(tmp_path / "base.png", *options)
+    assert (sampled(tmp_path / "a.png", *options, "--adapter", path) == base).all()
+    assert "loads no embeddings" in capsys.readouterr().out

@@ -211,3 +211,28 @@ def test_tag_dropout_keeps_the_order_and_its_rate():
         assert tags[1:] == [tag for tag in TAGS if tag in tags]
     assert sum(len(tags) - 2 for tags in thinned) / (99 * 19) == pytest.approx(0.75, abs=0.03)
     assert caption_variants(1, tag_dropout=1.0, keep_tags=0) == [["zwx"]]
+
+
+@pytest.mark.parametrize(
+    ("caption", "expected"),
+    [
+        ("qvk, a hat", "qvk, a hat"),
+        ("a hat, QVK", "qvk, a hat"),
+        ("zwx and qvk", "zwx and qvk"),
+        ("hatsune_miku, a hat", "hatsune_miku, a hat"),
+        ("a hat", "zwx, qvk, hatsune miku, a hat"),
+    ],
+)
+def test_a_caption_that_has_one_of_several_triggers_gets_no_other(caption, expected):
+    assert with_trigger(caption, "zwx, qvk, hatsune miku") == expected
+
+
+@pytest.mark.parametrize(
+    ("trigger", "offered"), [("", True), ("zwx", True), ("Hatsune Miku", False)]
+)
+def test_a_first_tag_that_all_captions_share_is_offered_as_the_trigger(tmp_path, trigger, offered):
+    picture(tmp_path / "a.png", caption="hatsune miku, a hat")
+    picture(tmp_path / "b.png", caption="hatsune_miku, a coat")
+    assert ('starts with "hatsune miku"' in describe(read(tmp_path, trigger=trigger))) == offered
+    picture(tmp_path / "c.png", caption="a coat, hatsune miku")
+    assert "starts with" not in describe(read(tmp_path, trigger=trigger))

@@ -4,11 +4,12 @@ import json
 import shutil
 
 from safetensors.torch import load_file
-from support import DATASET, MINI, STORED
+from support import DATASET, MINI, STORED, same_weights
 from torch.testing import assert_close
 
 from harness.graph import Graph
-from sba_core import load_adapter
+from sba_core import load_adapter, save_adapter
+from sba_core.adapter.file import read_metadata
 from sba_core.cli import main
 
 FIRST = STORED / "1"
@@ -74,3 +75,17 @@ def test_the_bundle(new_tab, server):
     tab.wait("document.querySelector('.sba-card')?.textContent.includes('Rank 2')")
     (shown,) = (each for each in tab.run().values() if "latents" in each)
     assert_as_stored(load_file(server.file(shown["latents"][0]))["latent_tensor"])
+
+
+def test_an_adapter_of_format_1_is_locked_to_its_trigger_and_stays_in_that_format(tmp_path):
+    adapter = load_adapter(FIRST / "adapter.safetensors")
+    assert adapter.acts_on("a (Sunset:0.2)") and not adapter.acts_on("sunsets")
+    save_adapter(adapter, tmp_path / "a.safetensors")
+    assert read_metadata(tmp_path / "a.safetensors")["sba_format"] == "1"
+
+
+def test_the_adapter_of_format_2():
+    assert read_metadata(STORED / "2/adapter.safetensors")["sba_format"] == "2"
+    adapter = load_adapter(STORED / "2/adapter.safetensors")
+    assert same_weights(adapter, load_adapter(FIRST / "adapter.safetensors"))
+    assert [adapter.acts_on(text) for text in ("sunset", "red_sky", "red")] == [True, True, False]

@@ -5,14 +5,14 @@ import re
 
 import pytest
 import torch
-from on_page import LISTED, SWITCH, training
+from on_page import LISTED, SWITCH, build, training
 from PIL import Image
 from playwright.sync_api import expect
 from safetensors.torch import save_file
 from support import DATASET, arm, picture, random_adapter
 
 from harness.environment import ROOT
-from harness.graph import MINIATURE
+from harness.graph import MINIATURE, Graph
 from sba_core import save_adapter
 
 EXAMPLES = sorted((ROOT / "example_workflows").glob("*.json"))
@@ -121,3 +121,23 @@ def test_every_node_has_a_help_page_that_the_server_sends(new_tab, server):
     tab = new_tab()
     for node in (name for name in server.request("/object_info") if name.startswith("SBA")):
         assert tab.page.request.get(f"{server.url}/extensions/ComfyUI-SBA/docs/{node}.md").ok
+
+
+def test_a_shared_first_tag_becomes_the_trigger_at_a_click(tab):
+    for name in "ab":
+        picture(tab.server.base / "input/miku" / f"{name}.png", caption=f"hatsune miku, {name}")
+    (graph := Graph()).dataset("miku")
+    build(tab, graph)
+    tab.run()
+    tab.page.get_by_role("button", name='Use "hatsune miku" as the trigger').click()
+    assert tab.prompt()["2"]["inputs"]["trigger"] == "hatsune miku"
+
+
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
+def test_an_example_makes_up_no_trigger_and_routes_its_prompts_clip(example):
+    workflow = json.loads(example.read_bytes())
+    kinds = {node["id"]: node["type"] for node in workflow["nodes"]}
+    assert "zwx" not in json.dumps(workflow)
+    for _, source, _, target, _, kind in workflow["links"]:
+        if kind == "CLIP" and kinds[target] == "CLIPTextEncode":
+            assert kinds[source] in ("SBALoader", "SBATrain")

@@ -186,13 +186,11 @@ def test_merge(server):
         return lora(graph, graph.model, "other")
 
     check(server, lambda g, adapt: sample(g, adapt(g, merge(g, g.model, other(g)))))
-    graph = Graph()
-    inside = merge(graph, sba(graph, graph.model), other(graph))
-    after = sba(graph, merge(graph, graph.model, other(graph)))
-    assert torch.equal(*server.latents(graph, sample(graph, inside), sample(graph, after)))
 
 
-@pytest.mark.parametrize("how", ["checkpoint", "model", "second_of_a_merge", "extracted_lora"])
+@pytest.mark.parametrize(
+    "how", ["checkpoint", "model", "first_of_a_merge", "second_of_a_merge", "extracted_lora"]
+)
 def test_weights_are_refused(server, how):
     graph, name = Graph(), {"filename_prefix": "taken/a"}
     model = lora(graph, sba(graph, graph.model), "other")
@@ -200,6 +198,8 @@ def test_weights_are_refused(server, how):
         graph.add("CheckpointSave", model=model, clip=graph.clip, vae=graph.vae, **name)
     elif how == "model":
         graph.add("ModelSave", model=model, **name)
+    elif how == "first_of_a_merge":
+        graph.picture(sample(graph, merge(graph, model, graph.model)))
     elif how == "second_of_a_merge":
         graph.picture(sample(graph, merge(graph, graph.model, model)))
     else:

@@ -21,7 +21,10 @@ def _installed(server, shared_pipeline):
 
 def steered(graph, name="zwx", model=None, strength=1.0, **steering):
     adapter, model = graph.load_adapter(f"{name}.safetensors")[1], model or graph.model
-    return graph.add("SBAApply", model=model, adapter=adapter, strength=strength, **steering)[0]
+    links = {"model": model, "adapter": adapter, "clip": graph.clip}
+    node = graph.add("SBAApply", **links, strength=strength, **steering)
+    graph.clip = node[1]
+    return node[0]
 
 
 def results(server, graph, prompt, *models, **settings):
@@ -39,13 +42,13 @@ def test_an_open_lock_gives_the_unlocked_adapter_at_any_cfg(server, prompt):
     assert torch.equal(locked, unlocked) and not torch.allclose(locked, base, **CLOSE)
 
 
-def test_a_shut_lock_gives_the_base_model_and_says_so_once(server):
-    graph, said = Graph(), server.log().count("locked to 'zwx'")
+def test_a_shut_lock_gives_the_base_model_and_says_so_each_time(server):
+    graph, said = Graph(), server.log().count("lacks 'zwx'")
     shut = steered(graph, strength=0.9)
     models = shut, shut, graph.model, steered(graph, force_open=True)
     locked, _, base, forced = results(server, graph, "a red circle", *models)
     assert torch.equal(locked, base) and not torch.equal(forced, base)
-    assert server.log().count("locked to 'zwx'") == said + 1
+    assert server.log().count("lacks 'zwx'") == said + 2
 
 
 def test_two_locked_adapters_stack_and_each_answers_to_its_own_trigger(server):
@@ -61,6 +64,7 @@ def test_two_locked_adapters_stack_and_each_answers_to_its_own_trigger(server):
 def test_the_negative_follows_each_region_of_the_positive(server, kind):
     """One step, so that a region's result does not depend on the other's."""
     graph = Graph()
+    graph.load_and_route("zwx.safetensors")
 
     def confined(text, left):
         text = graph.add("CLIPTextEncode", clip=graph.clip, text=text)[0]

@@ -26,6 +26,7 @@ from support import (
 )
 
 from sba_core import SBAError, load_adapter, save_adapter
+from sba_core.cli import main
 from sba_core.diffusers.backbone import DiffusersBackbone
 
 PREVIEWS = {"preview_prompts": "a", "preview_steps": 1, "preview_every": 2, "preview_size": 64}
@@ -203,9 +204,10 @@ def test_changing_the_lock_of_a_finished_run_is_refused_and_its_remedy_works(
         return fit(backbone, read(DATASET, trigger="zwx"), tmp_path, steps=1, **options)
 
     first = run(lock_to_trigger=locked)
-    with pytest.raises(SBAError, match=r"rename a\.safetensors to a_1\.safetensors"):
+    wanted, new = "off" if locked else "on", tmp_path / "new.safetensors"
+    with pytest.raises(SBAError, match=f"sba edit a.safetensors --lock {wanted} --output"):
         run(lock_to_trigger=not locked)
-    first.path.rename(tmp_path / "a_1.safetensors")
-    changed = load_adapter(run(lock_to_trigger=not locked, reused=True).path)
+    assert main(["edit", str(first.path), "--lock", wanted, "--output", str(new)]) == 0
+    changed = load_adapter(new)
     assert same_weights(changed, first.adapter) and bool(changed.lock) != locked
     assert changed.metadata["modelspec.thumbnail"] == first.adapter.metadata["modelspec.thumbnail"]

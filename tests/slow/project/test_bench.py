@@ -46,14 +46,13 @@ def test_the_meters_count_what_was_allocated_read_and_dispatched():
 
 
 def test_the_quality_benchmark_compares_every_method(tmp_path):
-    small = ["--steps", "20", "--seeds", "1", "--rates", "0.01", "--concepts", "star", "--no-locks"]
+    small = ["--steps", "20", "--seeds", "1", "--rates", "0.01", "--concepts", "star"]
     command = [sys.executable, ROOT / "dev.py", "bench", "quality", *small, "--output", tmp_path]
     subprocess.run(command, check=True)
     (trial,) = json.loads((tmp_path / "trials.json").read_bytes())["star"]
-    sba, wide, locked = (trial[name] for name in ("SBA", "LoRA, equal parameters", "SBA, locked"))
+    sba, wide = (trial[name] for name in ("SBA", "LoRA, equal parameters"))
     assert abs(wide["parameters"] / sba["parameters"] - 1) < 0.05
     assert min(trial[name]["gain"] for name in ("LoRA", "SBA exported as a LoRA")) > 0
-    assert locked["gain"] > 0.9 * sba["gain"] and locked["leak"] < sba["leak"] / 10
     assert (tmp_path / "grid.png").exists()
 
 
