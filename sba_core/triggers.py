@@ -13,20 +13,26 @@ _BETWEEN = rf"(?:_|[^\w{_COMMAS}])"  # what may stand between two words of one t
 _NOT_WORDS = re.compile(r":\s*[-+]?[\d.]{1,20}\s*(?=\))|(?<!\S)embedding:[^\s,]+|[\u200b\ufeff]")
 
 
+@lru_cache(maxsize=2**14)
+def _words(trigger: str) -> tuple[str, ...]:
+    """Return its words in lower case, or if it has none, as an emoji, its other characters."""
+    plain = unicodedata.normalize("NFKC", trigger).lower()
+    return tuple(_WORD.findall(plain) or "".join(plain.split()))
+
+
 def split_triggers(text: str) -> list[str]:
     """Return the triggers that commas separate, each only once."""
     triggers = (" ".join(part.split()) for part in re.split(f"[{_COMMAS}]", text))
-    unique: dict[re.Pattern[str], str] = {}
+    unique: dict[tuple[str, ...], str] = {}
     for trigger in filter(None, triggers):
-        unique.setdefault(_pattern(trigger), trigger)
+        unique.setdefault(_words(trigger), trigger)
     return list(unique.values())
 
 
 @lru_cache(maxsize=1024)
 def _pattern(trigger: str) -> re.Pattern[str]:
-    trigger = unicodedata.normalize("NFKC", trigger).lower()
-    if not (words := _WORD.findall(trigger)):  # an emoticon or an emoji
-        return re.compile(r"\s*".join(map(re.escape, "".join(trigger.split()))))
+    if not _WORD.match((words := _words(trigger))[0]):
+        return re.compile(r"\s*".join(map(re.escape, words)))
     parts = [rf"(?<!{_LETTER}){w}(?!{_LETTER})" if re.match(_LETTER, w) else w for w in words]
     return re.compile(f"{_BETWEEN}*".join(parts), re.IGNORECASE)
 
@@ -38,7 +44,7 @@ def find_trigger(text: str, trigger: str) -> re.Match[str] | None:
 
 def is_trigger(tag: str, trigger: str) -> bool:
     """Whether a tag is this trigger and nothing more."""
-    return _pattern(tag) == _pattern(trigger)
+    return _words(tag) == _words(trigger)
 
 
 def names_a_trigger(prompt: str, triggers: str) -> bool:

@@ -5,7 +5,7 @@ import { lookUp, record } from "./loaders.js";
 import { ask, reporting } from "./server.js";
 import { isPlain, wireClip } from "./usage.js";
 
-const HEIGHT = 200;
+const HEIGHT = 216;
 
 function triggerRow(trigger) {
   if (!trigger) return element("div.sba-quiet", {}, "No trigger word");

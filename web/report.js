@@ -21,7 +21,7 @@ export function addReport(node) {
     placeholder: "The result appears here after a run.",
   });
   const content = element("div.sba-column", {}, box);
-  addWidget(node, "report", content, 60, () => (node.imgs?.length ? 130 : undefined));
+  addWidget(node, "report", content, 90, () => (node.imgs?.length ? 130 : undefined));
   node.showReport = (output) => {
     box.value = output?.text?.join("\n") ?? "";
     const [tag] = output?.sba_trigger ?? [];

@@ -95,5 +95,7 @@ export function wireClip(loader) {
 }
 
 export function watchUsage() {
-  api.addEventListener("execution_success", afterJob);
+  for (const end of ["success", "error", "interrupted"]) {
+    api.addEventListener(`execution_${end}`, afterJob);
+  }
 }

@@ -67,5 +67,8 @@ class Encoded:
     def no_caption(self, tokens: int) -> Caption:
         """Return the empty prompt, repeated to a caption's length: attention cannot tell."""
         context, pooled = self.empty_text
-        rows = torch.arange(tokens) % len(context)
-        return Caption(tokens, lambda: Text(context[rows], pooled), words=())
+
+        def read() -> Text:
+            return Text(context[torch.arange(tokens) % len(context)], pooled)
+
+        return Caption(tokens, read, words=())

@@ -9,6 +9,7 @@ import sys
 import threading
 from collections import Counter
 from pathlib import Path
+from tempfile import mkdtemp
 
 import pytest
 import torch
@@ -289,7 +290,9 @@ def test_a_run_leaves_the_folder_alone_and_outlives_it(new_pipeline, folder, tmp
         if is_step(progress):
             shutil.rmtree(folder, ignore_errors=True)
 
-    bereft = fit(DiffusersBackbone(new_pipeline(), CPU), read(folder, flip=True), tmp_path, delete)
+    bereft = fit(
+        DiffusersBackbone(new_pipeline(), CPU), read(folder, flip=True), tmp_path / "again", delete
+    )
     assert bereft.losses == whole.losses and not folder.exists()
 
 
@@ -350,7 +353,7 @@ def test_20_and_160_tokens_share_a_step_and_the_last_tag_counts(new_backbone, tm
         outcome = fit(
             backbone,
             read(tmp_path / "data"),
-            tmp_path,
+            Path(mkdtemp(dir=tmp_path)),
             steps=1,
             batch_size=batch_size,
             caption_dropout=0,
@@ -392,7 +395,9 @@ def test_masks_and_regularisation_reach_a_runs_losses(new_pipeline, tmp_path):
     def losses(**settings):
         dataset = read(tmp_path / "own", tmp_path / "class")
         backbone = DiffusersBackbone(new_pipeline(), CPU)
-        return torch.tensor(fit(backbone, dataset, tmp_path, lr=0, lr_gate=0, **settings).losses)
+        return torch.tensor(
+            fit(backbone, dataset, Path(mkdtemp(dir=tmp_path)), lr=0, lr_gate=0, **settings).losses
+        )
 
     whole = losses()
     assert_close(losses(regularisation_weight=0.25) / whole, torch.tensor([1, 0.25, 1, 0.25]))

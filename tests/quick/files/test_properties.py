@@ -129,7 +129,7 @@ def test_adapter_files(tmp_path):
         json.dumps(summary_of(path))
         inspection.describe(adapter := load_adapter(path))
         assert all(64 <= side <= 4096 for side in picture_size([adapter], 0, 0))
-        adapter.acts_on(torch.ones(77, 64))
+        adapter.acts_on("a sunset")
         read_recipe(path)
 
     holds(case, 400)

@@ -124,7 +124,7 @@ def test_a_choice_is_one_step_to_undo_and_an_older_workflow_gains_its_hash(new_t
         expect(trigger).to_have_value(shown)
         tab.page.mouse.click(900, 800)
 
-    tab.on(2, "void app.graph.add(LiteGraph.createNode('PrimitiveNode')).connect(0, node, 1)")
+    tab.on(2, "void app.graph.add(LiteGraph.createNode('PrimitiveNode')).connect(0, node, 2)")
     tab.page.evaluate(
         "(name) => void (app.graph.findNodesByType('PrimitiveNode')[0].widgets[0].value = name)",
         second.name,

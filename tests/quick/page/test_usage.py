@@ -40,3 +40,22 @@ def test_the_card_says_after_every_run_what_the_adapter_did_and_wires_the_clip(
     run("b zxw, a red circle", "Did not act: the prompt lacks")
     tab.choose(loader.id, "strength", 0)
     run("b zwx", "Did not act: it is off")
+
+
+def test_a_workflow_from_before_the_clip_sockets_keeps_its_links(new_tab, write_adapter):
+    graph = Graph()
+    strength = graph.add("PrimitiveFloat", value=0.5)[0]
+    loader = graph.load_adapter(write_adapter().name, strength)
+    applied = graph.add("SBAApply", model=loader[0], adapter=loader[1], strength=strength)
+    graph.picture(graph.sample(applied[0], "a", size=64, steps=1))
+    build(tab := new_tab(), graph)
+    expected, workflow = tab.prompt(), tab.workflow()
+    for node in (node for node in workflow["nodes"] if node["type"] in ("SBALoader", "SBAApply")):
+        node["inputs"] = [each for each in node["inputs"] if each["name"] != "clip"]
+        del node["outputs"][-1]
+        for link in (link for link in workflow["links"] if link[3] == node["id"]):
+            link[4] = [each["link"] for each in node["inputs"]].index(link[0])
+    tab.open(workflow, "older")
+    assert tab.prompt() == expected
+    assert tab.on(loader.id, "node.outputs.map(({ type }) => type)")[-1] == "CLIP"
+    tab.run()

@@ -48,7 +48,7 @@ def test_every_node_has_tooltips_and_a_help_page(server):
             assert options["tooltip"]
             assert f"`{name}`" in page, node
     assert list(nodes["SBALoader"]["input"]["required"]) == ["model", "adapter_name", "strength"]
-    assert nodes["SBALoader"]["output"] == ["MODEL", "SBA_ADAPTER", "STRING"]
+    assert nodes["SBALoader"]["output"] == ["MODEL", "SBA_ADAPTER", "STRING", "CLIP"]
 
 
 def test_a_new_adapter_and_strength_0_change_nothing(server, base, installed):

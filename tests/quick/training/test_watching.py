@@ -172,12 +172,12 @@ def test_both_hosts_paint_the_same_picture(tmp_path, unet, v_prediction):
 
 
 def test_the_commands_previews_begin_with_the_base_and_end_with_the_saved_file(run, new_pipeline):
-    outcome = run(preview_prompts="a red circle", preview_steps=2, preview_size=64, steps=8)
+    outcome = run(preview_prompts="zwx circle", preview_steps=2, preview_size=64, steps=8)
     files = sorted(outcome.path.parent.glob("*/preview_*"))
     assert [int(file.name.split("_")[1]) for file in files] == [0, 2, 4, 6, 8]
     pipeline = new_pipeline()
     backbone = DiffusersBackbone(pipeline, CPU)
-    texts = [backbone.encode_prompt(text) for text in ("a red circle", "")]
+    texts = [backbone.encode_prompt(text) for text in ("zwx circle", "")]
     for file in (files[0], files[-1]):
         pixels = backbone.sample_image(None, *texts, Sampling((64, 64), 0, 2, 7.0), lambda: None)
         assert np.array_equal((pixels * 255).byte(), Image.open(file))

@@ -5,8 +5,7 @@ import torch
 from support import CPU, errors, with_gradients
 from torch import nn
 
-from sba_core.memory.layers import int8
-from sba_core.memory.layers import convolution
+from sba_core.memory.layers import convolution, int8
 from sba_core.memory.layers.function import Frozen
 from sba_core.memory.layers.linear import Int8Linear, linear
 from sba_core.memory.layers.regions import can_compile, few_kernels
