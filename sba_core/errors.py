@@ -6,6 +6,7 @@ class SBAError(ValueError):
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Whether the device ran out of memory. On a Mac, torch raises a plain RuntimeError."""
-    said = isinstance(error, RuntimeError) and "out of memory" in str(error)
+    """Whether the device ran out of memory. A Mac, cuBLAS and cuDNN raise a RuntimeError."""
+    signs = "out of memory", "_ALLOC_FAILED", "_ALLOCATION_FAILED"
+    said = isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
     return said or type(error).__name__ == "OutOfMemoryError"

@@ -1,6 +1,7 @@
 """The events that long jobs send to a listener. A listener cancels the job by raising."""
 
 import sys
+from contextlib import suppress
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -67,6 +68,10 @@ class ConsoleBars:
         self._bar: Any = tqdm(disable=True)
 
     def __call__(self, event: Event) -> None:
+        with suppress(OSError):  # a closed pipe, or a log on a full disk, must not end a run
+            self._show(event)
+
+    def _show(self, event: Event) -> None:
         if isinstance(event, Message):
             encoding = sys.stdout.encoding or "utf-8"  # on Windows, it may lack a trigger's letters
             tqdm.write(event.text.encode(encoding, "backslashreplace").decode(encoding), sys.stdout)
@@ -88,4 +93,5 @@ class ConsoleBars:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._bar.close()
+        with suppress(OSError):
+            self._bar.close()

@@ -13,10 +13,15 @@ _BETWEEN = rf"(?:_|[^\w{_COMMAS}])"  # what may stand between two words of one t
 _NOT_WORDS = re.compile(r":\s*[-+]?[\d.]{1,20}\s*(?=\))|(?<!\S)embedding:[^\s,]+|[\u200b\ufeff]")
 
 
+def _plain(text: str) -> str:
+    """Return it in lower case, without weights, embeddings' names and invisible characters."""
+    return _NOT_WORDS.sub("", unicodedata.normalize("NFKC", text).lower())
+
+
 @lru_cache(maxsize=2**14)
 def _words(trigger: str) -> tuple[str, ...]:
     """Return its words in lower case, or if it has none, as an emoji, its other characters."""
-    plain = unicodedata.normalize("NFKC", trigger).lower()
+    plain = _plain(trigger)
     return tuple(_WORD.findall(plain) or "".join(plain.split()))
 
 
@@ -24,7 +29,7 @@ def split_triggers(text: str) -> list[str]:
     """Return the triggers that commas separate, each only once."""
     triggers = (" ".join(part.split()) for part in re.split(f"[{_COMMAS}]", text))
     unique: dict[tuple[str, ...], str] = {}
-    for trigger in filter(None, triggers):
+    for trigger in filter(_words, triggers):
         unique.setdefault(_words(trigger), trigger)
     return list(unique.values())
 
@@ -49,5 +54,5 @@ def is_trigger(tag: str, trigger: str) -> bool:
 
 def names_a_trigger(prompt: str, triggers: str) -> bool:
     """Whether the prompt holds any of the triggers. Weights and embeddings' names are no words."""
-    plain = _NOT_WORDS.sub("", unicodedata.normalize("NFKC", prompt).lower())
+    plain = _plain(prompt)
     return any(find_trigger(plain, trigger) for trigger in split_triggers(triggers))

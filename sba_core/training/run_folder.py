@@ -38,7 +38,7 @@ class RunFolder:
             yield
             return
         lock = FileLock(self.path / _LOCK, timeout=0)
-        with explaining_errors(self.path.parent):
+        with explaining_errors(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
             try:
                 lock.acquire()

@@ -42,6 +42,7 @@ WORDS = [
         ("saber (fate)", [r"saber_\(fate\)", "saber (fate)"], ["saber, fate"]),
         ("初音ミク\uff0cqvk", ["かわいい初音ミクです", "qvk"], ["初音"]),
         ("5", ["number 5"], ["(cat:0.5)", "embedding:5", "55"]),
+        ("(zwx:1.2), q\u200bvk, \ufeff", ["zwx", "(zwx:1.2)", "qvk"], ["1 2", ""]),
         (">_<, 🐱", ["smile, >_<", "a🐱"], ["smile"]),
     ],
 )

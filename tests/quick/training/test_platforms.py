@@ -13,6 +13,7 @@ from support import DATASET, Cancelled, at_step, fit, is_step, read
 
 from sba_core import SBAError, files
 from sba_core.data.cache import DiskCache
+from sba_core.errors import is_out_of_memory
 from sba_core.progress import ConsoleBars, log
 
 
@@ -20,6 +21,32 @@ def test_a_note_outside_the_consoles_code_page_is_escaped(monkeypatch):
     monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "cp1252"))
     log(ConsoleBars(), "Locked to 'é猫'")
     assert sys.stdout.buffer.getvalue().strip() == b"Locked to '\xe9\\u732b'"
+
+
+def test_a_console_that_cannot_be_written_does_not_end_a_run(new_backbone, tmp_path, monkeypatch):
+    class Full(io.StringIO):
+        def write(self, text):
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", Full())
+        patch.setattr(sys, "stderr", Full())
+        with ConsoleBars() as listener:
+            fit(new_backbone(), read(DATASET, resolution=64), tmp_path, listener, steps=2)
+    assert len(list(tmp_path.glob("*.safetensors"))) == 1
+
+
+@pytest.mark.parametrize(
+    ("message", "expected"),
+    [
+        ("MPS backend out of memory", True),
+        ("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`", True),
+        ("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED", True),
+        ("CUDA error: an illegal memory access was encountered", False),
+    ],
+)
+def test_each_librarys_lack_of_memory_is_recognised(message, expected):
+    assert is_out_of_memory(RuntimeError(message)) == expected
 
 
 def test_files_that_other_programs_hold_open_do_not_end_a_run(new_backbone, tmp_path, monkeypatch):
