@@ -6,6 +6,7 @@ from .adapters import SBAApply, SBAInject, SBALoader, SBASave
 from .dataset import SBADataset
 from .host.folders import register_adapter_folders
 from .page.routes import register_routes
+from .tagging import SBAAddCaptions, SBAUncaptionedPictures
 from .tools import SBAExportLoRA, SBAInspect
 from .training import SBALoadSDXL, SBATrain
 
@@ -17,4 +18,5 @@ class SBAExtension(ComfyExtension):
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
         training = [SBALoadSDXL, SBADataset, SBATrain, SBAInject, SBASave]
-        return [*training, SBALoader, SBAApply, SBAInspect, SBAExportLoRA]
+        tagging = [SBAUncaptionedPictures, SBAAddCaptions]
+        return [*training, *tagging, SBALoader, SBAApply, SBAInspect, SBAExportLoRA]

@@ -5,10 +5,12 @@ from typing import Any
 
 from comfy_api.latest import io
 
+from ..sba_core.data.dataset import Dataset
 from ..sba_core.data.folder import read_dataset
-from ..sba_core.data.listing import fingerprint
+from ..sba_core.data.joining import join
 from ..sba_core.data.report import describe, shared_first_tag
 from ..sba_core.data.sheet import contact_sheet
+from ..sba_core.data.subsets import fingerprint
 from ..sba_core.errors import SBAError
 from ..sba_core.settings import REGULARISATION_HELP, DatasetSettings
 from . import inputs
@@ -27,18 +29,21 @@ class SBADataset(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> Any:
         tooltip = "Pictures and their captions, in ComfyUI's input or datasets folder."
-        names = datasets.names()
+        names, configs = datasets.names()
         return io.Schema(
             node_id="SBADataset",
             display_name="SBA Dataset",
             category=inputs.CATEGORY,
             description="Reads a folder of pictures, and shows what will be trained.",
             inputs=[
-                io.Combo.Input("folder", names, tooltip=tooltip),
+                io.Combo.Input("folder", names + configs, tooltip=tooltip),
                 io.Combo.Input(
                     "regularisation", [_NONE, *names], optional=True, tooltip=REGULARISATION_HELP
                 ),
                 *inputs.widgets(DatasetSettings),
+                inputs.Dataset.Input(
+                    "dataset", optional=True, tooltip="Another SBA Dataset, to train on as well."
+                ),
             ],
             outputs=[
                 inputs.Dataset.Output(display_name="dataset"),
@@ -66,12 +71,15 @@ class SBADataset(io.ComfyNode):
         return [fingerprint(path, datasets.roots()) for path in _found(folder, regularisation)]
 
     @classmethod
-    def execute(cls, folder: str, regularisation: str = _NONE, **values: Any) -> Any:
+    def execute(
+        cls, folder: str, regularisation: str = _NONE, dataset: Dataset | None = None, **values: Any
+    ) -> Any:
         path, other = datasets.find(folder), next(iter(_found(regularisation)), None)
         with NodeProgress() as progress:
             settings, roots, cache = DatasetSettings(**values), datasets.roots(), folders.cache()
-            dataset = read_dataset(path, settings, progress, other, roots=roots, cache=cache)
+            own = read_dataset(path, settings, progress, other, roots=roots, cache=cache)
+            dataset = join([dataset, own]) if dataset else own
             sheet = inputs.image(contact_sheet(dataset, progress))
         text = describe(dataset)
-        shown = inputs.shown(text, sheet) | {"sba_trigger": [shared_first_tag(dataset)]}
+        shown = inputs.shown(text, sheet) | {"sba_trigger": [shared_first_tag(own)]}
         return io.NodeOutput(dataset, sheet, text, ui=shown)

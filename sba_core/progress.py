@@ -1,8 +1,8 @@
 """The events that long jobs send to a listener. A listener cancels the job by raising."""
 
 import sys
-from contextlib import suppress
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any

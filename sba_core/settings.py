@@ -159,6 +159,12 @@ class DatasetSettings(Settings):
         between=(1, 256),
         advanced=True,
     )
+    captions: str = _setting(
+        "files",
+        "Where captions come from: text files and tables, or each picture's own file name.",
+        choices=("files", "file_names"),
+        advanced=True,
+    )
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from pathlib import Path
 import folder_paths
 
 from ...sba_core.data.listing import ADD_A_ROOT, MAX_DEPTH, is_listed, is_within
+from ...sba_core.data.subsets import is_config_name
 from ...sba_core.errors import SBAError
 from ...sba_core.names import inside
 from .folders import PACK
@@ -22,10 +23,11 @@ def roots() -> list[Path]:
     return [*_bases(), (PACK / _DEMO).resolve()]
 
 
-def names() -> list[str]:
-    found, allowed = {_DEMO}, roots()
+def names() -> tuple[list[str], list[str]]:
+    """Return the folders, and other trainers' files that may list folders."""
+    found, configs, allowed = {_DEMO}, set[str](), roots()
     for base in _bases():
-        for parent, children, _ in os.walk(base):
+        for parent, children, files in os.walk(base):
             place = Path(parent).relative_to(base)
             children[:] = [
                 child
@@ -35,13 +37,16 @@ def names() -> list[str]:
                 and is_within(Path(parent, child), allowed)
             ]
             found.update((place / child).as_posix() for child in children)
-    return sorted(found, key=lambda name: (name == "3d", name))  # 3d is ComfyUI's own
+            configs.update((place / name).as_posix() for name in files if is_config_name(name))
+    folders = sorted(found, key=lambda name: (name == "3d", name))  # 3d is ComfyUI's own
+    return folders, sorted(configs)
 
 
 def find(name: str) -> Path:
     if relative := inside(name):
         for base in _bases():
-            if os.path.isdir(path := base / relative) and is_within(path, roots()):  # noqa: PTH112
+            exists = os.path.exists if is_config_name(name) else os.path.isdir
+            if exists(path := base / relative) and is_within(path, roots()):
                 return path
     if name == _DEMO:
         return PACK / _DEMO

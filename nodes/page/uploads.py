@@ -8,9 +8,9 @@ from urllib.parse import unquote
 
 from aiohttp import BodyPartReader, web
 
-from ...sba_core.data import captions, images, tables
-from ...sba_core.data.layout import suffix_of
-from ...sba_core.data.listing import MAX_DEPTH, MAX_FILES
+from ...sba_core.data import images
+from ...sba_core.data.layout import CAPTION_LIKE
+from ...sba_core.data.listing import MAX_DEPTH, MAX_FILES, suffix_of
 from ...sba_core.errors import SBAError
 from ...sba_core.files import BRIEFLY, move
 from ...sba_core.names import unchanged
@@ -18,8 +18,9 @@ from ...sba_core.sharing.identity import CHUNK
 from ...sba_core.sharing.staging import MAX_BYTES, check_room, check_size, scratch
 
 MAX_DATASET_BYTES = 200 * 10**9
-# Pictures that cannot be read come too, so that the preflight can name them.
-DATASET_ENDINGS = (*images.SUFFIXES, *images.UNREAD, *captions.SUFFIXES, *tables.NAMES)
+_TABLES_AND_CONFIGS = ".jsonl", ".csv", ".parquet", ".json", ".toml"
+# Pictures and captions that cannot be read come too, so that the preflight can name them.
+DATASET_ENDINGS = (*images.SUFFIXES, *images.UNREAD, *CAPTION_LIKE, *_TABLES_AND_CONFIGS)
 LIMITS = {
     "bytes": MAX_BYTES,
     "dataset_bytes": MAX_DATASET_BYTES,

@@ -79,7 +79,7 @@ def parser() -> argparse.ArgumentParser:
         new := command(commands.train, job, "--model MODEL --dataset DIR --output FILE")
     ).add_argument
     add("--model", help=_MODEL)
-    add("--dataset", type=Path, metavar="DIR", help=_PICTURES)
+    add("--dataset", type=Path, action="append", metavar="DIR", help=_PICTURES)
     add("--output", type=Path, metavar="FILE", help=_OUTPUT)
     add("--validation", type=Path, metavar="DIR", help="Pictures to measure the loss on.")
     add("--adapter", type=Path, metavar="FILE", help="A finished adapter to train further.")
@@ -87,7 +87,7 @@ def parser() -> argparse.ArgumentParser:
 
     job = "show what would be trained from a folder"
     add = (new := command(commands.dataset, job, "DIR")).add_argument
-    add("dataset", type=Path, nargs="?", metavar="DIR", help=_PICTURES)
+    add("dataset", type=Path, nargs="*", metavar="DIR", help=_PICTURES)
     add("--json", action="store_true", help="List every file, as JSON.")
     add("--export", type=Path, metavar="OUT", help="Write each training crop.")
     add("--sheet", type=Path, metavar="PNG", help="Write the contact sheet.")

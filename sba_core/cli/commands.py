@@ -31,7 +31,7 @@ def _with_recipe(
     args: argparse.Namespace, needed: Iterable[str], processes: int = 1
 ) -> argparse.Namespace:
     """Fill in from the recipe what the command line leaves out."""
-    given = {name: value for name, value in vars(args).items() if value is not None}
+    given = {name: value for name, value in vars(args).items() if value not in (None, [])}
     values = vars(args) | (read_recipe(args.recipe, processes) if args.recipe else {}) | given
     if missing := [name for name in needed if not values[name]]:
         args.refuse(f"name the {' and the '.join(missing)}, here or in a recipe")
@@ -91,22 +91,25 @@ def train(given: argparse.Namespace) -> None:
 
 def dataset(given: argparse.Namespace) -> None:
     from ..data import report, sheet
-    from ..data.folder import NothingToTrainError, read_dataset
+    from ..data.folder import NothingToTrainError
+    from ..data.joining import read_datasets
     from ..data.listing import check_outside
     from ..drawing import check_drawing_path, save_drawing
+    from ..training.arguments import paths_in
 
     args = _with_recipe(given, ["dataset"])
+    folders = paths_in(args.dataset)
     settings = DatasetSettings.picked_from(vars(args))
     with progress() as listener:
         try:
-            dataset = read_dataset(args.dataset, settings, listener, args.regularisation)
+            dataset = read_datasets(folders, settings, listener, args.regularisation)
         except NothingToTrainError as error:
             if args.json:
                 print(json.dumps(report.as_json(error.dataset)))
             raise
         crops = sheet.export_paths(dataset, args.export) if args.export else []
         written = args.sheet, *(path for _, path in crops)
-        check_outside(written, [args.dataset, args.regularisation])
+        check_outside(written, [*folders, args.regularisation])
         for path in filter(None, written):
             check_drawing_path(path)
         if args.sheet:

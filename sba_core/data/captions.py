@@ -1,13 +1,11 @@
-"""Caption text: reading it, placing the trigger, and varying its tags."""
+"""Caption text: reading it, and placing the trigger."""
 
 import re
 import unicodedata
-from random import Random
 
 import charset_normalizer
 
 from ..errors import SBAError
-from ..settings import DatasetSettings
 from ..triggers import find_trigger, is_trigger, split_triggers
 from .listing import File
 
@@ -17,10 +15,14 @@ _POOLED = 75  # tokens that the pooled vector sees. A token takes a byte at leas
 _INVISIBLE = re.compile("[\x00-\x08\x0e-\x1b\x7f\u200b\ufeff\ud800-\udfff]")
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 # What another code page looks like when it is read as Windows-1252.
-_GARBLED = re.compile("[^\x00-\x7f\u2013-\u2026«»\xa0]{3}|[\x01-\x08ƒ]")
+_GARBLED = re.compile("[^\x00-\x7f\u2013-\u2026«»\xa0]{3}|[\x01-\x08ƒ]|£[¬¨©º]|¡[¢£]")
+_PLACEHOLDER = re.compile(r"\[(trigger|name)\]", re.IGNORECASE)  # ai-toolkit's
+_GOES_ON = re.compile(r"([,;\uff0c]| (an?|the|and|of|with|in|is))$")
+_TAG = re.compile(r"(?!(a|an|the) )[^ ,\uff0c]+( [^ ,\uff0c]+){0,2}(?<![.\u3002])", re.IGNORECASE)
 
 
-def read_text(file: File, limit: int) -> str:
+def decoded(file: File, limit: int) -> tuple[str, bool]:
+    """Return its text, and whether that was not Unicode and so was read as Windows-1252."""
     with file.open(limit) as opened:
         data = opened.read(limit)
     # Take the first that decodes: charset_normalizer's ranking garbles UTF-8 with tags like >_<.
@@ -28,13 +30,52 @@ def read_text(file: File, limit: int) -> str:
     text = min(readings, key=lambda reading: _ENCODINGS.index(reading.encoding), default=None)
     if text is None or (text.encoding == "cp1252" and _GARBLED.search(str(text))):
         raise SBAError("in an unknown encoding; save it as UTF-8")
-    return str(text)
+    return str(text), text.encoding == "cp1252"
+
+
+def read_text(file: File, limit: int) -> str:
+    return decoded(file, limit)[0]
+
+
+def read_caption(file: File) -> tuple[str, bool]:
+    """Return the caption, and whether it was read as Windows-1252."""
+    text, guessed = decoded(file, MAX_BYTES)
+    return alternatives(text), guessed
 
 
 def tidy(text: str) -> str:
     """Put the text on one line, without the escapes that taggers put before brackets."""
     plain = re.sub(r"\\([()])", r"\1", _INVISIBLE.sub("", text))
     return " ".join(unicodedata.normalize("NFC", plain).split())
+
+
+def alternatives(text: str) -> str:
+    """Tidy a caption, leaving one alternative on each line.
+
+    A line that ends in a comma or in mid-phrase goes on in the next, and single tags are a list.
+    """
+    lines: list[str] = []
+    for line in filter(None, map(tidy, re.split("[\r\n]", text))):
+        if lines and (_GOES_ON.search(lines[-1][-6:]) or line[0] == ","):
+            lines[-1] += f" {line}"
+        else:
+            lines.append(line)
+    if len(lines) < 2:
+        return "".join(lines)
+    tags = sum(bool(_TAG.fullmatch(line)) for line in lines)
+    return ", ".join(lines) if tags > len(lines) / 2 else "\n".join(lines)
+
+
+def has_placeholder(caption: str) -> bool:
+    return bool(_PLACEHOLDER.search(caption))
+
+
+def fill_placeholder(caption: str, trigger: str) -> str:
+    """Write the trigger, or nothing if there is none, where `[trigger]` stands."""
+    if not has_placeholder(caption):
+        return caption
+    lines = _PLACEHOLDER.sub(lambda _: trigger, caption).split("\n")
+    return "\n".join(re.sub("( ?,)+", ",", tidy(line)).strip(" ,") for line in lines)
 
 
 def with_trigger(caption: str, triggers: str) -> str:
@@ -56,18 +97,3 @@ def with_trigger(caption: str, triggers: str) -> str:
     kept = [tag for tag in later if not is_trigger(tag.strip(), trigger)]
     rest = ",".join([first, *kept])
     return f"{trigger}, {rest}" if rest else trigger
-
-
-def variants(caption: str, trigger: str, settings: DatasetSettings, count: int) -> list[str]:
-    """Return up to `count` variants. They follow from the caption alone, so they stay cached."""
-    if not (settings.shuffle_tags or settings.tag_dropout):
-        return [with_trigger(caption, trigger)]
-    tags = [tag.strip() for tag in caption.split(",") if tag.strip()]
-    kept, free = tags[: settings.keep_tags], tags[settings.keep_tags :]
-    rng, caption_variants = Random(caption), []
-    for _ in range(min(count, settings.caption_variants)):
-        chosen = [tag for tag in free if rng.random() >= settings.tag_dropout]
-        if settings.shuffle_tags:
-            rng.shuffle(chosen)
-        caption_variants.append(with_trigger(", ".join(kept + chosen), trigger))
-    return caption_variants

@@ -70,6 +70,8 @@ def check(
             with file.open(images.MAX_BYTES) as opened:
                 digest = content_digest(opened)
                 return by_digest.get(digest) or _examine(opened, digest)
+        except images.NoMemoryError:
+            raise
         except SBAError as error:
             return str(error)
 

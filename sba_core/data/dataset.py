@@ -1,6 +1,7 @@
 """A checked dataset, and the pixels that it trains on."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 from PIL import Image
@@ -13,6 +14,9 @@ from .cache import DiskCache
 from .captions import with_trigger
 from .checking import content_digest
 from .listing import File, Skipped
+from .wordings import first_wording
+
+NOT_UNICODE = "Not Unicode, so read as Windows-1252"  # a remark
 
 
 @dataclass(frozen=True)
@@ -40,19 +44,20 @@ class Example:
     picture: CheckedImage
     mask: CheckedImage | None  # the picture itself, for its alpha
     framing: Framing
-    text: str  # from a caption or a folder's name
-    trigger: str
+    text: str  # from a caption or a folder's name, with one alternative on each line
+    settings: DatasetSettings  # its own, as subsets and joined datasets may differ
     repeats: int
     captioned: bool
     look: str
+    prefix: str = ""  # before its name, in a joined dataset
 
     @property
     def name(self) -> str:
-        return self.picture.file.name
+        return self.prefix + self.picture.file.name
 
     @property
     def caption(self) -> str:
-        return with_trigger(self.text, self.trigger)
+        return with_trigger(first_wording(self.text), self.settings.trigger)
 
     @property
     def pixels_key(self) -> tuple[object, ...]:
@@ -82,6 +87,8 @@ class Dataset:
     remarks: dict[str, list[str]]  # something that the user should know -> the files concerned
     settings: DatasetSettings
     cache: DiskCache
+    name: str  # of its folder, unless it was joined from several
+    validation: tuple[Example, ...] = ()
 
     @property
     def everything(self) -> tuple[Example, ...]:
@@ -89,5 +96,11 @@ class Dataset:
 
     def plain(self) -> "Dataset":
         """Return a copy to measure a loss on: each picture as it is, with its whole caption."""
-        settings = replace(self.settings, flip=False, shuffle_tags=False, tag_dropout=0.0)
-        return replace(self, regularisation=(), settings=settings)
+        plain = partial(replace, flip=False, shuffle_tags=False, tag_dropout=0.0)
+        examples = tuple(replace(e, settings=plain(e.settings)) for e in self.examples)
+        return replace(self, examples=examples, regularisation=(), settings=plain(self.settings))
+
+    def validation_split(self) -> "Dataset | None":
+        if not self.validation:
+            return None
+        return replace(self, examples=self.validation, regularisation=(), validation=())

@@ -1,6 +1,7 @@
 """Decoding a picture as a viewer shows it: upright and in sRGB."""
 
 import io
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -46,6 +47,32 @@ class Picture:
         return Image.composite(self.colours, behind, self.alpha)
 
 
+class NoMemoryError(SBAError):
+    """Ends the job, since the picture is sound and must not be skipped."""
+
+
+class _PixelBudget:
+    """Makes threads wait while too many pixels are being decoded. Any picture may go alone."""
+
+    def __init__(self, pixels: int) -> None:
+        self._most, self._held, self._released = pixels, 0, threading.Condition()
+
+    @contextmanager
+    def holding(self, pixels: int) -> Iterator[None]:
+        with self._released:
+            self._released.wait_for(lambda: not self._held or self._held + pixels <= self._most)
+            self._held += pixels
+        try:
+            yield
+        finally:
+            with self._released:
+                self._held -= pixels
+                self._released.notify_all()
+
+
+_IN_FLIGHT = _PixelBudget(MAX_PIXELS)
+
+
 def turned(size: Size, orientation: int) -> Size:
     return (size[1], size[0]) if orientation > 4 else size
 
@@ -77,7 +104,12 @@ def decode(file: BinaryIO, size: Size, crop: bool = True, orientation: int = 0) 
         with Image.open(file, formats=_formats()) as stored:
             if stored.width * stored.height > MAX_PIXELS or max(stored.size) > MAX_SIDE:
                 raise Image.DecompressionBombError
-            return _scaled(stored, size, crop, orientation)
+            with _IN_FLIGHT.holding(stored.width * stored.height):
+                return _scaled(stored, size, crop, orientation)
+    except MemoryError:
+        raise NoMemoryError(
+            "There is not enough RAM to decode a picture. Close other programs, and run again."
+        ) from None
     except Image.DecompressionBombError:
         limits = f"{MAX_PIXELS // 10**6} megapixels or {MAX_SIDE:,} pixels a side"
         raise SBAError(f"larger than the limit of {limits}; shrink it") from None

@@ -1,6 +1,7 @@
 """The files under a folder, within limits and within the allowed roots."""
 
 import os
+import posixpath
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -10,13 +11,14 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from ..errors import SBAError
-from .cache import CLOCK_TICK, key_of
+from .cache import CLOCK_TICK
 
 MAX_FILES = 200_000
 MAX_DEPTH = 32
 ADD_A_ROOT = "list its parent under `datasets` in ComfyUI's extra_model_paths.yaml"
 _OUTSIDE = f"a link that leaves the allowed folders; to allow its target, {ADD_A_ROOT}"
 _LITTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin"}
+_LITTER |= {"_controls", "_latent_cache", "_t_e_cache"}  # ai-toolkit's
 
 Roots = Sequence[Path] | None  # resolved folders outside which nothing is read; None allows all
 
@@ -24,6 +26,10 @@ Roots = Sequence[Path] | None  # resolved folders outside which nothing is read;
 class Skipped(NamedTuple):
     file: str
     reason: str
+
+
+def suffix_of(name: str) -> str:
+    return posixpath.splitext(name)[1].lower()
 
 
 def is_listed(name: str) -> bool:
@@ -114,12 +120,6 @@ def list_folder(folder: Path, roots: Roots = None, prefix: str = "") -> Listing:
                 seen.add(real)
                 waiting.append((real, f"{name}/", depth + 1))
     return Listing([File(name, Path(path), roots) for name, path in sorted(found)], skipped)
-
-
-def fingerprint(folder: Path, roots: Roots = None) -> str:
-    """Return a hash that changes when a file in the folder is added, removed or edited."""
-    files, skipped = list_folder(folder, roots)
-    return key_of([(file.name, stamp_of(file.path)) for file in files], skipped)
 
 
 def check_outside(paths: Iterable[Path | None], datasets: Iterable[Path | None]) -> None:

@@ -1,20 +1,30 @@
 """What a dataset holds, in words and as JSON."""
 
+import posixpath
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ..triggers import is_trigger, names_a_trigger
-from .dataset import Dataset, Example
+from .dataset import NOT_UNICODE, Dataset, Example
 from .duplicates import duplicates
+from .wordings import first_wording
 
 HEAVY_CROP = 0.2  # of a picture's area
-_NAMED, _TAG_WORDS = 8, 4
+_NAMED, _FOLDERS, _TAG_WORDS = 8, 100, 4
 
 
-def _some(names: Sequence[str], separator: str = ", ") -> str:
-    more = f" and {len(names) - _NAMED} more" if len(names) > _NAMED else ""
-    return separator.join(names[:_NAMED]) + more
+def _some(names: Sequence[str], separator: str = ", ", most: int = _NAMED) -> str:
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return separator.join(names[:most]) + more
+
+
+def _shares(examples: Sequence[Example], epoch: int) -> list[str]:
+    """Name each folder with its share of an epoch, the largest first."""
+    draws = Counter[str]()
+    for example in examples:
+        draws[posixpath.dirname(example.name) or "(top)"] += example.repeats
+    return [f"{folder} {100 * count / epoch:.3g}%" for folder, count in draws.most_common()]
 
 
 def _tally(kinds: Iterable[str]) -> str:
@@ -27,10 +37,14 @@ def describe(dataset: Dataset) -> str:
     lines = [f"Pictures: {len(examples)}"]
     if dataset.regularisation:
         lines.append(f"Regularisation pictures: {len(dataset.regularisation)}")
+    if dataset.validation:
+        lines.append(f"Validation pictures: {len(dataset.validation)}")
     lines.append("Buckets: " + _tally("at {}x{}".format(*e.framing.bucket) for e in everything))
     if (epoch := sum(example.repeats for example in examples)) > len(examples):
         repeats = _tally(f"x {example.repeats}" for example in examples)
         lines.append(f"Repeats: {repeats}, so {epoch} in an epoch")
+    if len(shares := _shares(examples, epoch)) > 1:
+        lines.append(f"Share of an epoch: {_some(shares, most=_FOLDERS)}")
     if masked := sum(example.mask is not None for example in everything):
         lines.append(f"With a mask: {masked}")
     if bare := [example for example in everything if not example.captioned]:
@@ -41,10 +55,13 @@ def describe(dataset: Dataset) -> str:
         lines.append(f'Every caption starts with "{tag}". As trigger, it would lock the adapter')
     if copies := [_some(group, " = ") for group in duplicates(everything)]:
         lines.append(f"Duplicates or nearly so, all trained: {len(copies)} ({_some(copies, '; ')})")
+    alternatives = [example.name for example in everything if "\n" in example.text]
     heavy = [f"{e.name} loses {e.framing.lost:.0%}" for e in everything if is_cropped_heavily(e)]
-    for remark, files in {"Heavily cropped": heavy, **dataset.remarks}.items():
+    remarks = {"With alternative captions, taken in turn": alternatives, "Heavily cropped": heavy}
+    for remark, files in (remarks | dataset.remarks).items():
         if files:
-            lines.append(f"{remark}: {len(files)} ({_some(files)})")
+            most = len(files) if remark == NOT_UNICODE else _NAMED
+            lines.append(f"{remark}: {len(files)} ({_some(files, most=most)})")
     lines += [f"Skipped {file}: {reason}" for file, reason in dataset.skipped]
     # A name that is not valid Unicode could not be sent to the page.
     return "\n".join(lines).encode(errors="replace").decode()
@@ -52,7 +69,7 @@ def describe(dataset: Dataset) -> str:
 
 def shared_first_tag(dataset: Dataset) -> str:
     """Return the short tag that all the captions start with, unless it is a trigger already."""
-    tags = [example.text.partition(",")[0].strip() for example in dataset.examples]
+    tags = [first_wording(example.text).partition(",")[0].strip() for example in dataset.examples]
     if len(tags) < 2 or not 0 < len(tags[0].split()) <= _TAG_WORDS:
         return ""
     shared = all(tag == tags[0] or is_trigger(tag, tags[0]) for tag in tags)
@@ -73,4 +90,6 @@ def as_json(dataset: Dataset) -> dict[str, Any]:
     found = {"images": listed(dataset.examples), "skipped": [s._asdict() for s in dataset.skipped]}
     if dataset.regularisation:
         found["regularisation"] = listed(dataset.regularisation)
+    if dataset.validation:
+        found["validation"] = listed(dataset.validation)
     return found

@@ -12,6 +12,7 @@ from ..prefetch import prefetch_map
 from ..progress import Listener, ignore
 from .cache import key_of
 from .dataset import Dataset, Example
+from .images import NoMemoryError
 from .report import is_cropped_heavily
 
 TILES = 48
@@ -38,6 +39,8 @@ def _crop(dataset: Dataset, example: Example) -> Image.Image:
         return Image.frombytes("RGB", size, cached)
     try:
         tile, mask = example.crop(size)
+    except NoMemoryError:
+        raise
     except SBAError as error:
         raise SBAError(f"{example.name} is {error}. Run again.") from error
     if mask is not None:

@@ -1,4 +1,4 @@
-"""The caption tables of Hugging Face's imagefolder: metadata.jsonl and metadata.csv."""
+"""Caption tables: imagefolder's metadata.jsonl and metadata.csv, and kohya's meta_lat.json."""
 
 import csv
 import io
@@ -9,12 +9,13 @@ from typing import NamedTuple
 
 from ..errors import SBAError
 from . import captions
-from .listing import File
+from .documents import parse_json
+from .listing import File, suffix_of
 
-NAMES = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
+_NAME = re.compile(r"(meta|caption)[^/]*\.(jsonl?|csv)|metadata\.parquet", re.IGNORECASE)
 MAX_BYTES, MAX_LINES = 100_000_000, 1_000_000
-_FILE, _CAPTIONS = "file_name", ("text", "caption")
-_COLUMNS = f"{_FILE}, and {' or '.join(_CAPTIONS)}"
+_FILE, _CAPTIONS = "file_name", ("text", "caption", "prompt", "captions", "tags")
+_COLUMNS = f"{_FILE}, and text, caption or prompt"
 _HEADER_WITHIN = 50  # lines; spreadsheets put titles above it
 
 
@@ -25,33 +26,57 @@ class Row(NamedTuple):
     fault: str = ""
 
 
-def read_table(file: File) -> Iterator[Row]:
-    """Return the table's rows. Raise an `SBAError` at once if no row can be read."""
+def is_table(name: str) -> bool:
+    return bool(_NAME.fullmatch(name.rpartition("/")[2]))
+
+
+def read_table(file: File) -> tuple[Iterator[Row], bool]:
+    """Return its rows, and whether it was read as Windows-1252. Raise if no row can be read."""
     if file.name.lower().endswith(".parquet"):
         raise SBAError("in Parquet, which is not read; save it as metadata.csv")
-    text = captions.read_text(file, MAX_BYTES)
+    text, guessed = captions.decoded(file, MAX_BYTES)
+    if suffix_of(file.name) == ".json":
+        return _kohya_rows(parse_json(text)), guessed
     if max(text.count("\n"), text.count("\r")) > MAX_LINES:
         raise SBAError(f"longer than the limit of {MAX_LINES:,} lines")
     lines = list(io.StringIO(text, newline=None))
     if file.name.lower().endswith(".csv"):
-        return _csv_rows(lines)
+        return _csv_rows(lines), guessed
     if text.lstrip().startswith("["):
         raise SBAError("one JSON array; save it with one object on each line and no [ ] around")
-    return _json_rows(lines)
+    return _json_rows(lines), guessed
 
 
 def _column(name: str) -> str:
-    return re.sub(r"^file[ -]?name$", _FILE, captions.tidy(name).lower())
+    return re.sub(r"^(file[ -]?name|image_path)$", _FILE, captions.tidy(name).lower())
 
 
 def _row(line: int, cells: Mapping[str, object]) -> Row:
     name, texts = cells.get(_FILE), [cells[c] for c in _CAPTIONS if c in cells]
     text = next(filter(None, texts), "")
+    if isinstance(text, list) and all(isinstance(each, str) for each in text):
+        text = (", " if text is cells.get("tags") else "\n").join(map(captions.tidy, text))
+    elif isinstance(text, str):
+        text = captions.tidy(text)
     if not (texts and name and isinstance(name, str) and isinstance(text, str)):
         return Row(line, fault=f"it needs {_COLUMNS}, as text")
     if len(text.encode(errors="replace")) > captions.MAX_BYTES:
         return Row(line, fault=f"its caption is over the limit of {captions.MAX_BYTES:,} bytes")
-    return Row(line, name.strip(), captions.tidy(text))
+    return Row(line, name.strip(), "\n".join(filter(None, text.split("\n"))))
+
+
+def _kohya_rows(document: object) -> Iterator[Row]:
+    """Yield the rows of an object that has a `caption`, `tags` or both under each picture."""
+    entries = document.items() if isinstance(document, dict) else [("", None)]
+    for number, (name, entry) in enumerate(entries, 1):
+        cells = entry if isinstance(entry, dict) else {}
+        caption, tags = cells.get("caption") or "", cells.get("tags") or ""
+        if not (cells and isinstance(caption, str) and isinstance(tags, str)):
+            yield Row(number, fault="each picture's name needs a caption or tags, as text")
+            continue
+        lines = captions.alternatives(caption).split("\n")
+        text = [", ".join(filter(None, (line, tags))) for line in lines]
+        yield _row(number, {_FILE: name, "text": text})
 
 
 def _json_rows(lines: list[str]) -> Iterator[Row]:

@@ -16,6 +16,12 @@ PathLike = str | os.PathLike[str]
 PATHS = (str, os.PathLike)
 
 
+def paths_in(dataset: object) -> list[Path]:
+    """Return the one path or the several that a dataset is given as, if it is."""
+    each = dataset if isinstance(dataset, (list, tuple)) else [dataset]
+    return [Path(path) for path in each if isinstance(path, PATHS)]
+
+
 def _may_be_this_runs(output: Path) -> bool:
     """Whether a run has written this file, or a run of its name is waiting to go on."""
     from ..adapter.file import read_metadata
@@ -40,7 +46,7 @@ def check_arguments(
     if TrainSettings.picked_from(values).batch_size * processes > MAX_BATCH:
         raise SBAError(f"batch_size times the {processes} processes must be at most {MAX_BATCH}.")
     # The run's previews would join the dataset.
-    check_outside([output], [Path(folder) for folder in datasets if isinstance(folder, PATHS)])
+    check_outside([output], [path for dataset in datasets for path in paths_in(dataset)])
     if rank == 0:  # which alone writes
         if not os.path.lexists(output):
             check_writable(output, ".safetensors", ending=LONGEST_ENDING)

@@ -12,8 +12,9 @@ from safetensors.torch import load, save
 from torch import Tensor
 
 from ..data.cache import DiskCache, key_of
-from ..data.captions import variants
 from ..data.dataset import Crop, Dataset, Example
+from ..data.images import NoMemoryError
+from ..data.wordings import wordings
 from ..errors import SBAError
 from ..model.backbone import Backbone, Text
 from ..model.loss import Sample
@@ -40,7 +41,7 @@ def encoded(
         yield _given(backbone, dataset)
         return
     with dataset.cache.in_use():
-        pictures = _Pictures(backbone, dataset.cache, dataset.settings.flip)
+        pictures = _Pictures(backbone, dataset.cache)
         pictures.encode(dataset.everything, listener, group)  # first: one encoder loads at a time
         own, others = pictures.kept(dataset.examples), pictures.kept(dataset.regularisation)
         if not own:
@@ -48,9 +49,7 @@ def encoded(
 
         def caption_variants(examples: list[Example]) -> list[list[str]]:
             epochs = math.ceil(draws / max(1, sum(example.repeats for example in examples)))
-            return [
-                variants(e.text, e.trigger, dataset.settings, epochs * e.repeats) for e in examples
-            ]
+            return [wordings(e.text, e.settings, epochs * e.repeats) for e in examples]
 
         said = caption_variants(own) + caption_variants(others)
         wanted = (text for each in said for text in each)
@@ -71,14 +70,14 @@ def _cached(cache: DiskCache, key: str) -> dict[str, Tensor]:
 
 
 class _Pictures:
-    def __init__(self, backbone: Backbone, cache: DiskCache, flip: bool) -> None:
-        self._backbone, self._cache, self._flip = backbone, cache, flip
+    def __init__(self, backbone: Backbone, cache: DiskCache) -> None:
+        self._backbone, self._cache = backbone, cache
         self._vae, self._lost = backbone.vae_hash.cache_key(), set[str]()
         self.left_out: list[str] = []
 
     def _keys(self, example: Example) -> tuple[list[str], str | None]:
         """Return the keys of its latents and of its mask, apart so a new mask needs no VAE."""
-        sides = (False, True) if self._flip else (False,)
+        sides = (False, True) if example.settings.flip else (False,)
         latents = [key_of("latent", self._vae, example.pixels_key, side) for side in sides]
         return latents, key_of("mask", example.mask_key) if example.mask else None
 
@@ -104,6 +103,8 @@ class _Pictures:
             return None
         try:
             return example.crop()
+        except NoMemoryError:
+            raise
         except SBAError as error:
             return error
 

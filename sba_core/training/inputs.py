@@ -1,15 +1,16 @@
 """From `train`'s arguments to a Job. Whatever can be refused quickly is refused first."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from ..adapter.file import load_adapter
 from ..adapter.stacked import UNetAdapter
 from ..data.dataset import Dataset
 from ..data.folder import read_dataset
+from ..data.joining import read_datasets
 from ..data.report import describe
 from ..model.backbone import Backbone
 from ..progress import Listener, log
@@ -21,7 +22,7 @@ from ..settings import (
     WatchSettings,
     checked_settings,
 )
-from .arguments import PATHS, PathLike, check_arguments
+from .arguments import PATHS, PathLike, check_arguments, paths_in
 from .distributed import ProcessGroup
 from .job import Job, with_steps
 from .samples import TrainingData
@@ -41,7 +42,7 @@ def _load_backbone(undo: ExitStack, model: Any, settings: ModelSettings) -> Back
 def load_job(
     undo: ExitStack,
     model: Any,
-    dataset: PathLike | TrainingData,
+    dataset: PathLike | Sequence[PathLike] | TrainingData,
     output: Path,
     *,
     adapter: PathLike | UNetAdapter | None,
@@ -63,13 +64,15 @@ def load_job(
     settings = replace(settings, batch_size=settings.batch_size * group.size)
     shape, prepared = AdapterSettings.picked_from(values), DatasetSettings.picked_from(values)
 
-    if isinstance(dataset, PATHS):
+    if folders := paths_in(dataset):
         others = Path(regularisation) if regularisation else None
-        dataset = read_dataset(Path(dataset), prepared, listener, regularisation=others)
+        dataset = read_datasets(folders, prepared, listener, regularisation=others)
         log(listener, describe(dataset))
     if isinstance(validation, PATHS):
         validation = read_dataset(Path(validation), prepared, listener)
         log(listener, f"Held out:\n{describe(validation)}")
+    if validation is None and isinstance(dataset, Dataset):
+        validation = dataset.validation_split()
     held_out = None
     if validation is None and settings.hold_out and isinstance(dataset, Dataset):
         dataset, held_out = hold_out(dataset)
@@ -82,9 +85,9 @@ def load_job(
     job = Job(
         backbone=backbone,
         adapter=adapter.copy(),
-        dataset=dataset,
+        dataset=cast(TrainingData, dataset),
         validation=validation or held_out,
-        settings=with_steps(settings, dataset),
+        settings=with_steps(settings, cast(TrainingData, dataset)),
         watch=watch,
         output=output,
         name=name,

@@ -1,24 +1,33 @@
 """The resume key: all that decides a run's result. A saved run goes on only under the same."""
 
 from dataclasses import asdict
+from operator import attrgetter
 from typing import Any
 
 from ..adapter.stacked import UNetAdapter
 from ..data.cache import key_of
-from ..data.dataset import Dataset
+from ..data.dataset import Dataset, Example
+from ..data.wordings import has_markup
 from ..model.backbone import Backbone
 from ..model.hashing import hash_weights
 from ..settings import DatasetSettings, TrainSettings
 from .samples import TrainingData
 
 ResumeKey = dict[str, Any]  # JSON, by the name that a user knows each part by
+_VARIATION = "flip", "shuffle_tags", "tag_dropout", "keep_tags", "caption_variants"
 
 
 def _hash_dataset(dataset: TrainingData | None) -> str:
     if not isinstance(dataset, Dataset):
         return hash_weights([(s.latent, *s.text, s.sizes) for s in dataset or ()]).digest
-    parts = dataset.examples, dataset.regularisation
-    return key_of([[(e.pixels_key, e.mask_key, e.caption, e.repeats) for e in p] for p in parts])
+    variation, parts = attrgetter(*_VARIATION), (dataset.examples, dataset.regularisation)
+
+    def facts(e: Example) -> tuple[object, ...]:
+        is_plain = not has_markup(e.text) and variation(e.settings) == variation(dataset.settings)
+        more = () if is_plain else (e.text, variation(e.settings))
+        return e.pixels_key, e.mask_key, e.caption, e.repeats, *more
+
+    return key_of([list(map(facts, part)) for part in parts])
 
 
 def _hash_adapter(adapter: UNetAdapter) -> str:
@@ -43,9 +52,11 @@ def resume_key_of(
     """
     schedule = backbone.schedule
     signal = [round(share, 3) for share in schedule.alphas_cumprod[::100].tolist()]
+    prepared = asdict(dataset.settings) if isinstance(dataset, Dataset) else {}
+    prepared.pop("captions", None)  # the dataset's hash holds the captions themselves
     return {
         **{s.name: getattr(settings, s.name) for s in settings.describe() if not s.memory_only},
-        **(asdict(dataset.settings) if isinstance(dataset, Dataset) else {}),
+        **prepared,
         "dataset": _hash_dataset(dataset),
         "validation": _hash_dataset(validation),
         "adapter": _hash_adapter(adapter),

@@ -1,7 +1,7 @@
 """`train`: a whole run, from pictures to saved files. Run again, it goes on where it stopped."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -36,7 +36,7 @@ _OUT_OF_MEMORY = "The card ran out of memory. Close other programs that use it."
 @torch.inference_mode(False)
 def train(
     model: Any,
-    dataset: PathLike | TrainingData,
+    dataset: PathLike | Sequence[PathLike] | TrainingData,
     output: PathLike,
     *,
     adapter: PathLike | UNetAdapter | None = None,
@@ -53,7 +53,7 @@ def train(
     Args:
         model: An SDXL checkpoint, diffusers folder or Hugging Face id; a loaded diffusers
             pipeline, which is left as it was; or a host's `Backbone`.
-        dataset: A folder of pictures and captions.
+        dataset: A folder of pictures and captions, another trainer's dataset file, or several.
         output: A new .safetensors file. No file is ever overwritten.
         adapter: An adapter or its file, to train a copy of. Default: a new one.
         validation: A folder of pictures to measure the loss on.

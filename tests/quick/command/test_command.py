@@ -218,3 +218,12 @@ def test_the_longest_name_that_is_accepted_can_stop_and_resume(tmp_path, new_bac
     with pytest.raises(Cancelled):
         fit(new_backbone(), read(DATASET), tmp_path, at_step(2), **options)
     assert "Resuming from step 2" in fit(new_backbone(), read(DATASET), tmp_path, **options).notes
+
+
+def test_training_on_two_folders_uses_both(tmp_path, capsys):
+    dog, cat = (picture(tmp_path / name / "a.png", (64, 64)).parent for name in ("dog", "cat"))
+    output = tmp_path / "out" / "a.safetensors"
+    given = ["--model", MINI, "--dataset", dog, "--dataset", cat, "--output", output, "--steps", 2]
+    main(["train", *map(str, given)])
+    assert "Share of an epoch: dog 50%, cat 50%" in capsys.readouterr().out
+    assert load_adapter(output).metadata["sba_steps"] == "2"

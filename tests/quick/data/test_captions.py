@@ -9,8 +9,9 @@ import pytest
 from support import captions, picture, read
 
 from sba_core import SBAError
-from sba_core.data.captions import variants, with_trigger
+from sba_core.data.captions import with_trigger
 from sba_core.data.report import describe
+from sba_core.data.wordings import wordings
 from sba_core.settings import DatasetSettings
 
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "cp1252"]
@@ -51,6 +52,7 @@ def test_any_unicode_caption_is_read_as_it_was_written(tmp_path):
         ("кот на диване", "cp1251"),
         ("1girl, solo, 初音未来, smile, long hair", "gbk"),
         ("1girl, solo, ミク, smile, long hair", "shift_jis"),
+        ("zwx\uff0c1girl", "gbk"),
         ("a photo of кот on a sofa", "cp1251"),
     ],
 )
@@ -76,6 +78,60 @@ def test_an_empty_caption_counts_as_none(folder):
     assert 'caption: 2 (a.png, sub/b é.png), trained with "zwx"' in describe(
         read(folder, trigger=" zwx ")
     )
+
+
+def test_every_file_that_is_not_unicode_is_named(tmp_path):
+    for index in range(12):
+        path = picture(tmp_path / f"{index:02}.png", (64, 64)).with_suffix(".txt")
+        path.write_bytes("café".encode("cp1252" if index else "utf-16"))
+    named = ", ".join(f"{index:02}.txt" for index in range(1, 12))
+    assert f"Not Unicode, so read as Windows-1252: 11 ({named})" in describe(read(tmp_path))
+
+
+def said(folder, text, count=99, **settings):
+    (folder / "a.txt").write_bytes(text.encode())
+    example = read(folder, **settings).examples[0]
+    return wordings(example.text, example.settings, count)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("a red dog\r\n\r\nthe dog, asleep\r\n", {"a red dog", "the dog, asleep"}),
+        ("a red dog\ra brown dog", {"a red dog", "a brown dog"}),
+        ("1girl\nlong hair\nsnow\n", {"1girl, long hair, snow"}),
+        ("1girl, solo,\nlong hair", {"1girl, solo, long hair"}),
+        ("a dog asleep on the\nsofa of a house", {"a dog asleep on the sofa of a house"}),
+        ("1girl, zwx ||| red coat ||| best quality", {"1girl, zwx, red coat, best quality"}),
+        ("sky;;;cloud, day", {"sky, cloud, day"}),
+        ("a {red|blue|} coat", {"a red coat", "a blue coat", "a coat"}),
+        ("{masterpiece}, |_|", {"{masterpiece}, |_|"}),
+    ],
+)
+def test_lines_and_kohyas_markup(folder, text, expected):
+    assert set(found := said(folder, text)) == expected
+    assert found[0] == captions(folder)["a.png"]
+
+
+def test_shuffling_follows_kohyas_separators(folder):
+    found = said(folder, "a, b ||| c;;;d, e ||| f", shuffle_tags=True, keep_tags=0)
+    assert set(found) == {"a, b, c, d, e, f", "a, b, e, c, d, f"}
+
+
+def test_a_placeholder_is_the_trigger(folder, tmp_path_factory):
+    assert said(folder, "a photo of [trigger]", trigger="z\\1") == ["a photo of z\\1"]
+    with pytest.raises(SBAError, match=r"a\.png holds \[trigger\]\. Set the trigger"):
+        read(folder)
+    other = picture(tmp_path_factory.mktemp("other") / "c.png", caption="[Trigger], a [name] dog")
+    assert read(folder, other.parent, trigger="zwx").regularisation[0].caption == "a dog"
+
+
+def test_a_list_in_a_row_holds_alternatives_or_tags(folder):
+    (folder / "metadata.jsonl").write_text(
+        '{"file_name": "a.png", "text": ["one", "two"]}\n'
+        '{"image_path": "/far/sub/b \\u00e9.png", "tags": ["one", "two"]}\n'
+    )
+    assert [example.text for example in read(folder).examples] == ["one\ntwo", "one, two"]
 
 
 def table(rows, **dialect):
@@ -110,7 +166,7 @@ def test_a_csv_as_spreadsheets_save_it(folder, kind, encoding):
 
 
 @pytest.mark.parametrize("encoding", ENCODINGS)
-@pytest.mark.parametrize("column", ["text", "caption"])
+@pytest.mark.parametrize("column", ["text", "caption", "prompt"])
 def test_json_lines_as_editors_save_them(folder, column, encoding):
     rows = [json.dumps({"file_name": n, column: t, "id": 1}, ensure_ascii=False) for n, t in CLEAN]
     (folder / "metadata.jsonl").write_bytes(" \r\n\r\n".join(rows[1:]).encode(encoding))
@@ -128,7 +184,7 @@ def test_an_imagefolder_with_splits(tmp_path):
     for name in ("train/a.png", "train/cat/b.png", "test/a.png"):
         picture(tmp_path / "pets" / name)
     (tmp_path / "pets/train/metadata.jsonl").write_text('{"file_name": "a.png", "text": "one"}')
-    expected = {"test/a.png": "pets", "train/a.png": "one", "train/cat/b.png": "cat"}
+    expected = {"train/a.png": "one", "train/cat/b.png": "cat"}
     assert captions(tmp_path / "pets") == expected
 
 
@@ -137,7 +193,7 @@ def test_bad_rows_are_named_by_line_and_the_good_ones_count(folder):
         '{"file_name": "a.png", "text": "first"}\n'
         '{"file_name": "a.png", "text": "second"}\n'
         '{"file_name": "../a.png", "text": "outside"}\n'
-        '{"file_name": "a.png", "text": ["a list"]}\n'
+        '{"file_name": "a.png", "text": [7]}\n'
         '{"file_name": "a.png", "te\n'
         f"{'[' * 100_000}\n"
     )
@@ -158,7 +214,8 @@ def test_bad_rows_are_named_by_line_and_the_good_ones_count(folder):
 
 def test_a_table_without_captions_and_one_that_is_overruled_are_reported(folder):
     (folder / "metadata.csv").write_text("file_name,label\na.png,3\n")
-    assert "line 1: there is no header with the columns" in describe(read(folder))
+    with pytest.raises(SBAError, match=r"no header with the columns .* gives no caption"):
+        read(folder)
     (folder / "metadata.csv").write_text("file_name,text\na.png,row\n")
     (folder / "a.txt").write_text("file")
     assert captions(folder)["a.png"] == "file"
@@ -188,7 +245,7 @@ TAGS = [f"tag {index}" for index in range(20)]
 
 
 def caption_variants(count=99, **settings):
-    found = variants(", ".join([*TAGS, "zwx"]), "zwx", DatasetSettings(**settings), count)
+    found = wordings(", ".join([*TAGS, "zwx"]), DatasetSettings(trigger="zwx", **settings), count)
     return [wording.split(", ") for wording in found]
 
 

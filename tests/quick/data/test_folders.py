@@ -10,9 +10,9 @@ from support import captions, link, picture, read, texture
 
 from sba_core import SBAError
 from sba_core.data.duplicates import duplicates
-from sba_core.data.listing import fingerprint
 from sba_core.data.report import describe
 from sba_core.data.sheet import TILES, contact_sheet
+from sba_core.data.subsets import fingerprint
 
 
 def summary(examples):
@@ -35,7 +35,7 @@ def test_kohyas_folders_their_parent_and_what_lies_below(tmp_path):
         "cats/e.png": ("cats", 1),
         "h.png": ("all", 1),
     }
-    assert dataset.skipped == (("0_off/d.png", "its folder's name asks for 0 repeats"),)
+    assert dataset.skipped == (("0_off/d.png", "its folder is given 0 repeats"),)
     assert "Repeats: 3 x 10, 3 x 1, 1 x 2, so 35 in an epoch" in describe(dataset)
     assert "Without a caption: 6" in describe(dataset)
     inner = summary(read(tmp_path / "all" / "10_sks dog", trigger="sks").examples)

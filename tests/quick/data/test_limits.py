@@ -4,13 +4,15 @@ import os
 import struct
 import subprocess
 import sys
+import time
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support import picture, read
 
 from sba_core import SBAError
-from sba_core.data import folder, listing
+from sba_core.data import folder, images, listing
 
 CAPPED = """
 import resource, sys, sba_core.cli, sba_core.data.folder, sba_core.data.sheet
@@ -76,7 +78,32 @@ def test_a_workflows_trigger_is_limited(tmp_path):
 
 
 def test_a_flood_of_bad_rows_is_counted(tmp_path):
-    picture(tmp_path / "a.png")
+    picture(tmp_path / "a.png", caption="its own")
     (tmp_path / "metadata.jsonl").write_text("x\n" * 5000)
     skipped = read(tmp_path).skipped
     assert (len(skipped), skipped[-1].reason) == (101, "4,900 more bad rows")
+
+
+def test_a_picture_is_not_called_damaged_when_memory_is_short(tmp_path, monkeypatch):
+    def short(*_):
+        raise MemoryError
+
+    picture(tmp_path / "a.png", colour="teal")
+    monkeypatch.setattr(images, "_scaled", short)
+    with pytest.raises(SBAError, match=r"^There is not enough RAM"):
+        read(tmp_path)
+
+
+def test_threads_decode_no_more_pixels_at_once_than_the_budget():
+    budget, held, totals = images._PixelBudget(100), [], []
+
+    def decode(pixels):
+        with budget.holding(pixels):
+            held.append(pixels)
+            totals.append(sum(held))
+            time.sleep(0.002)
+            held.remove(pixels)
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(decode, [60, 30, 150, 60, 30, 30, 60, 10] * 3))
+    assert len(totals) == 24 and all(total <= 100 or total == 150 for total in totals)

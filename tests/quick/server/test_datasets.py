@@ -164,3 +164,38 @@ def test_latents_that_cannot_be_trained_are_refused(server):
     refused("either a dataset, or both", "EmptyLatentImage", both=True)
     refused("not SDXL's", "EmptySD3LatentImage")
     refused("3 latents and 2 conditionings", "EmptyLatentImage", combined=True)
+
+
+def test_two_datasets_train_as_one_and_either_trigger_is_kept(server):
+    home = server.base / "input" / "joined"
+    for name in ("dog", "cat"):
+        picture(home / name / "a.png", (64, 64))
+    (home / "cat.toml").write_text("[[datasets]]\n[[datasets.subsets]]\nimage_dir = 'D:/x/cat'")
+    info = server.request("/object_info/SBADataset")["SBADataset"]
+    assert "joined/cat.toml" in info["input"]["required"]["folder"][1]["options"]
+    graph = Graph()
+    first = graph.dataset("joined/dog", trigger="zwx")
+    both = graph.dataset("joined/cat.toml", trigger="qvk", dataset=first)
+    shown = server.run(graph)[both[0]]["text"][0]
+    assert '(dog/a.png, cat.toml/cat/a.png), trained with "zwx", "qvk"' in shown
+    node = graph.train(both, "joined", steps=2)
+    assert trained(server, graph, node).metadata["sba_trigger"] == "zwx, qvk"
+
+
+def test_any_node_that_turns_a_picture_into_text_can_caption(server):
+    home = server.base / "input" / "tagged"
+    picture(home / "a.png", (64, 128))
+    picture(home / "b.png", caption="its own")
+    picture(home / "c.png", (1024, 1024))
+    graph = Graph()
+    dataset = graph.dataset("tagged", trigger="zwx")
+    size = graph.add("GetImageSize", image=graph.add("SBAUncaptionedPictures", dataset=dataset)[0])
+    widths = graph.add("PreviewAny", source=size[0])
+    node = graph.add("SBAAddCaptions", dataset=dataset, captions=widths[0])
+    shown = server.run(graph)
+    assert shown[widths.id]["text"] == ["64", "512"]
+    assert "Without a caption: 2" in shown[dataset[0]]["text"][0]
+    assert "Without a caption" not in shown[node.id]["text"][0]
+    graph.add("SBAAddCaptions", dataset=dataset, captions=linked(graph, "one for all"))
+    with pytest.raises(WorkflowError, match="2 pictures have no caption, and the tagger gave 1"):
+        server.run(graph)
