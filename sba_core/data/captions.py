@@ -12,7 +12,7 @@ from .listing import File
 SUFFIXES = (".txt", ".caption", ".txt.txt")  # the last is Notepad's, with extensions hidden
 MAX_BYTES = 20_000
 _POOLED = 75  # tokens that the pooled vector sees. A token takes a byte at least
-_INVISIBLE = re.compile("[\x00-\x08\x0e-\x1b\x7f\u200b\ufeff\ud800-\udfff]")
+_INVISIBLE = re.compile("\x1b\\[[0-9;]*m|[\x00-\x08\x0e-\x1b\x7f\u200b\ufeff\ud800-\udfff]")
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 # What another code page looks like when it is read as Windows-1252.
 _GARBLED = re.compile("[^\x00-\x7f\u2013-\u2026«»\xa0]{3}|[\x01-\x08ƒ]|£[¬¨©º]|¡[¢£]")

@@ -105,14 +105,14 @@ class Layout:
             self._skip(table, str(error))
             return
         self.not_unicode += [table.name] * guessed
-        is_kohyas, faults, taken = suffix_of(table.name) == ".json", 0, 0
+        is_json, faults, taken = suffix_of(table.name) == ".json", 0, 0
         for row in rows:
-            if fault := row.fault or self._take(folder, row, is_kohyas):
+            if not (fault := row.fault or self._take(folder, row, is_json)):
+                taken += 1
+            elif row.certain:
                 faults += 1
                 if faults <= _NAMED_ROWS:
-                    self._skip(table, f"{'entry' if is_kohyas else 'line'} {row.line}: {fault}")
-            else:
-                taken += 1
+                    self._skip(table, f"{'entry' if is_json else 'line'} {row.line}: {fault}")
         if faults > _NAMED_ROWS:
             self._skip(table, f"{faults - _NAMED_ROWS:,} more bad rows")
         if faults and not taken:

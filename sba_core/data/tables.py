@@ -8,11 +8,11 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from ..errors import SBAError
-from . import captions
+from . import captions, images
 from .documents import parse_json
 from .listing import File, suffix_of
 
-_NAME = re.compile(r"(meta|caption)[^/]*\.(jsonl?|csv)|metadata\.parquet", re.IGNORECASE)
+_NAME = re.compile(r"(meta(data)?|captions?)([-_. ].*)?\.(jsonl?|csv|parquet)", re.IGNORECASE)
 MAX_BYTES, MAX_LINES = 100_000_000, 1_000_000
 _FILE, _CAPTIONS = "file_name", ("text", "caption", "prompt", "captions", "tags")
 _COLUMNS = f"{_FILE}, and text, caption or prompt"
@@ -24,6 +24,7 @@ class Row(NamedTuple):
     file_name: str = ""
     caption: str = ""
     fault: str = ""
+    certain: bool = True  # that it is meant as a caption. An album's metadata.json holds none
 
 
 def is_table(name: str) -> bool:
@@ -36,7 +37,7 @@ def read_table(file: File) -> tuple[Iterator[Row], bool]:
         raise SBAError("in Parquet, which is not read; save it as metadata.csv")
     text, guessed = captions.decoded(file, MAX_BYTES)
     if suffix_of(file.name) == ".json":
-        return _kohya_rows(parse_json(text)), guessed
+        return _document_rows(parse_json(text)), guessed
     if max(text.count("\n"), text.count("\r")) > MAX_LINES:
         raise SBAError(f"longer than the limit of {MAX_LINES:,} lines")
     lines = list(io.StringIO(text, newline=None))
@@ -65,18 +66,29 @@ def _row(line: int, cells: Mapping[str, object]) -> Row:
     return Row(line, name.strip(), "\n".join(filter(None, text.split("\n"))))
 
 
-def _kohya_rows(document: object) -> Iterator[Row]:
-    """Yield the rows of an object that has a `caption`, `tags` or both under each picture."""
-    entries = document.items() if isinstance(document, dict) else [("", None)]
+def _document_rows(document: object) -> Iterator[Row]:
+    """Yield the rows of a list, or of an object that has the captions under the pictures' names.
+
+    kohya's entries are objects with a `caption`, `tags` or both.
+    """
+    if isinstance(document, list):
+        for number, entry in enumerate(document, 1):
+            cells = entry if isinstance(entry, dict) else {}
+            yield _row(number, {_column(name): value for name, value in cells.items()})
+        return
+    entries = document.items() if isinstance(document, dict) else ()
     for number, (name, entry) in enumerate(entries, 1):
-        cells = entry if isinstance(entry, dict) else {}
-        caption, tags = cells.get("caption") or "", cells.get("tags") or ""
-        if not (cells and isinstance(caption, str) and isinstance(tags, str)):
-            yield Row(number, fault="each picture's name needs a caption or tags, as text")
-            continue
-        lines = captions.alternatives(caption).split("\n")
-        text = [", ".join(filter(None, (line, tags))) for line in lines]
-        yield _row(number, {_FILE: name, "text": text})
+        cells = entry if isinstance(entry, dict) else {"text": entry}
+        cells = {_column(column): value for column, value in cells.items()}
+        caption, tags = cells.get("caption"), cells.get("tags")
+        if isinstance(caption, str) and isinstance(tags or "", str):
+            lines = captions.alternatives(caption).split("\n")
+            cells = {"text": [", ".join(filter(None, (line, tags))) for line in lines]}
+        if cells.keys() & _CAPTIONS:
+            row = _row(number, {**cells, _FILE: name})
+            yield row._replace(
+                certain=isinstance(entry, dict) or suffix_of(name) in images.SUFFIXES
+            )
 
 
 def _json_rows(lines: list[str]) -> Iterator[Row]:

@@ -226,6 +226,23 @@ def test_kohyas_metadata(tmp_path, key):
     assert captions(tmp_path) == expected
 
 
+@pytest.mark.parametrize(
+    ("document", "caption"),
+    [
+        ({"a": "a cat"}, "a cat"),
+        ({"a.png": {"prompt": ["a cat", "a pet"]}}, "a cat"),
+        ([{"file_name": "a.png", "caption": "\x1b[32ma cat\x1b[0m"}], "a cat"),
+        ({"title": "Holiday", "date": {"timestamp": "1"}, "views": 3}, "zwx"),
+    ],
+)
+def test_other_json_holds_captions_or_is_an_albums_own(tmp_path, document, caption):
+    (project(tmp_path, "a") / "metadata.json").write_text(json.dumps(document))
+    (tmp_path / "metal.csv").write_text("no table")
+    dataset = read(tmp_path, trigger="zwx")
+    assert dataset.examples[0].caption.removeprefix("zwx, ") == caption
+    assert not dataset.skipped
+
+
 def test_a_key_that_fits_two_pictures_is_not_guessed(tmp_path):
     project(tmp_path, "x/a", "y/a")
     (tmp_path / "meta_lat.json").write_text('{"a": {"caption": "whose"}}')
