@@ -45,7 +45,7 @@ def read_caption(file: File) -> tuple[str, bool]:
 
 def tidy(text: str) -> str:
     """Put the text on one line, without the escapes that taggers put before brackets."""
-    plain = re.sub(r"\\([()])", r"\1", _INVISIBLE.sub("", text))
+    plain = _INVISIBLE.sub("", text).replace("\\(", "(").replace("\\)", ")")
     return " ".join(unicodedata.normalize("NFC", plain).split())
 
 
@@ -55,7 +55,7 @@ def alternatives(text: str) -> str:
     A line that ends in a comma or in mid-phrase goes on in the next, and single tags are a list.
     """
     lines: list[str] = []
-    for line in filter(None, map(tidy, re.split("[\r\n]", text))):
+    for line in filter(None, map(tidy, text.strip().replace("\r", "\n").split("\n"))):
         if lines and (_GOES_ON.search(lines[-1][-6:]) or line[0] == ","):
             lines[-1] += f" {line}"
         else:

@@ -9,10 +9,11 @@ from functools import cached_property
 
 from ..errors import SBAError
 from . import captions, images, tables
-from .listing import MAX_DEPTH, File, Skipped, suffix_of
+from .listing import MAX_DEPTH, File, Skipped, folder_of, suffix_of
 
 _MASK = "-masklabel"
 _NOT_TRAINED = (_MASK, "-condlabel")  # OneTrainer's companions of a picture
+_MASK_FILE = f"{_MASK}.png"
 _NAMED_ROWS = 100
 CAPTION_LIKE = {
     ".txt",
@@ -45,6 +46,7 @@ class Layout:
         self._suffixes = suffixes
         self._exact = {file.name: file for file in files}
         self._loose = {_loosely(file.name): file for file in files}
+        self._has_masks = any(name.endswith(_MASK_FILE) for name in self._loose)
         self._unused = dict(self._exact)
         self.skipped: list[Skipped] = []
         self.pictures: list[File] = []
@@ -62,7 +64,7 @@ class Layout:
         if table:
             self._read_table(table, "")
         for file in () if table else self._tables(files):
-            self._read_table(file, posixpath.dirname(file.name))
+            self._read_table(file, folder_of(file.name))
 
     @property
     def unused(self) -> list[str]:
@@ -90,7 +92,7 @@ class Layout:
             if not tables.is_table(file.name):
                 continue
             if suffix_of(file.name) == ".json":
-                folder = posixpath.dirname(file.name)
+                folder = folder_of(file.name)
                 later = (self._find(posixpath.join(folder, name)) for name in _KOHYA_TABLES)
                 if next(filter(None, later), file) != file or self._named(_stem(file.name)):
                     continue
@@ -151,7 +153,7 @@ class Layout:
         return ""
 
     def mask_of(self, picture: File) -> File | None:
-        return self._beside(picture, [f"{_MASK}.png"])
+        return self._beside(picture, [_MASK_FILE]) if self._has_masks else None
 
     def caption_of(self, picture: File) -> str:
         """Return its caption, or "" if it has none. Raise `SBAError` if that is unreadable."""
@@ -166,18 +168,18 @@ class Layout:
             self.overruled.append(picture.name)
         folder = picture.name
         while folder and self._unreadable and not (text or row):
-            if fault := self._unreadable.get(folder := posixpath.dirname(folder)):
+            if fault := self._unreadable.get(folder := folder_of(folder)):
                 raise SBAError(fault)
         return text or row
 
     def check_no_caption_is_missed(self, uncaptioned: Sequence[File]) -> None:
         """Stop at what looks like such a picture's caption, under another extension or folder."""
-        with_pictures = {posixpath.dirname(picture.name) for picture in self.pictures}
+        with_pictures = {folder_of(picture.name) for picture in self.pictures}
         beside = {posixpath.splitext(_loosely(picture.name))[0]: picture for picture in uncaptioned}
         anywhere = {posixpath.basename(stem): picture for stem, picture in beside.items()}
         for name in self._unused:
             stem, suffix = posixpath.splitext(_loosely(name))
-            apart = posixpath.dirname(name) not in with_pictures
+            apart = folder_of(name) not in with_pictures
             picture = anywhere.get(posixpath.basename(stem)) if apart else beside.get(stem)
             if picture and suffix in CAPTION_LIKE:
                 wanted = posixpath.splitext(picture.name)[0] + (*self._suffixes, ".txt")[0]

@@ -28,6 +28,10 @@ class Skipped(NamedTuple):
     reason: str
 
 
+def folder_of(name: str) -> str:
+    return name.rpartition("/")[0]
+
+
 def suffix_of(name: str) -> str:
     return posixpath.splitext(name)[1].lower()
 

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from dataclasses import replace
 from functools import cache
-from posixpath import basename, dirname, splitext
+from posixpath import basename, splitext
 
 from ..errors import SBAError
 from ..progress import Listener
@@ -15,7 +15,7 @@ from .cache import DiskCache
 from .checking import Facts, check
 from .dataset import NOT_UNICODE, CheckedImage, Example
 from .layout import Layout
-from .listing import File, Skipped, suffix_of
+from .listing import File, Skipped, folder_of, suffix_of
 from .structure import Place, Role, Structure
 from .subsets import Subset
 
@@ -42,9 +42,8 @@ class Reader:
         """Add the subset's examples, each under its role."""
         layout = Layout(subset.files, subset.caption_suffixes, subset.table)
         self._skipped += layout.skipped
-        captioned = {
-            dirname(f.name) for f in subset.files if suffix_of(f.name) in captions.SUFFIXES
-        }
+        texts = (f.name for f in subset.files if f.name.lower().endswith(captions.SUFFIXES))
+        captioned = set(map(folder_of, texts))
         structure = Structure(layout.pictures, captioned, subset.folder.name)
         pictures = self._with_roles(subset, layout, structure, with_regularisation)
         settings = self._settings_of(subset)
@@ -58,7 +57,7 @@ class Reader:
             own = untriggered if role is Role.REGULARISATION else settings
             place = Place(subset.repeats or 0, subset.subject, subset.folder.name)
             if subset.repeats is None:
-                place = place_of(dirname(file.name), role is not Role.REGULARISATION)
+                place = place_of(folder_of(file.name), role is not Role.REGULARISATION)
             try:
                 text = subset.caption or self._caption(file, layout, own)
                 found = _usable(facts[file.name], place.repeats)
@@ -163,7 +162,7 @@ def _masks(subset: Subset, layout: Layout, structure: Structure) -> dict[str, Fi
     masks = {
         p.name: layout.mask_of(p)
         or structure.masks.get(p.name)
-        or given.get(splitext(basename(p.name))[0])
+        or (given.get(splitext(basename(p.name))[0]) if given else None)
         for p in layout.pictures
     }
     return {name: mask for name, mask in masks.items() if mask}

@@ -1,6 +1,5 @@
 """What a dataset holds, in words and as JSON."""
 
-import posixpath
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 from ..triggers import is_trigger, names_a_trigger
 from .dataset import NOT_UNICODE, Dataset, Example
 from .duplicates import duplicates
+from .listing import folder_of
 from .wordings import first_wording
 
 HEAVY_CROP = 0.2  # of a picture's area
@@ -23,7 +23,7 @@ def _shares(examples: Sequence[Example], epoch: int) -> list[str]:
     """Name each folder with its share of an epoch, the largest first."""
     draws = Counter[str]()
     for example in examples:
-        draws[posixpath.dirname(example.name) or "(top)"] += example.repeats
+        draws[folder_of(example.name) or "(top)"] += example.repeats
     return [f"{folder} {100 * count / epoch:.3g}%" for folder, count in draws.most_common()]
 
 

@@ -9,7 +9,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from . import captions
-from .listing import File
+from .listing import File, folder_of
 
 MAX_REPEATS = 1000  # a larger number is a year or a date
 _NUMBERED = re.compile(r"(0*[0-9]{1,4})_(.*)", re.DOTALL)
@@ -92,7 +92,7 @@ class Structure:
         """`captioned` names the folders that hold caption files, which masks have none of."""
         self._top, self._captioned = top, captioned
         self._children: dict[str, set[str]] = defaultdict(set)
-        folders = {posixpath.dirname(picture.name) for picture in pictures}
+        folders = {folder_of(picture.name) for picture in pictures}
         for folder in folders:
             while folder:
                 folder, name = posixpath.split(folder)
@@ -110,13 +110,13 @@ class Structure:
 
     def role_of(self, picture: File) -> tuple[Role, str]:
         """Return what the picture is for, and the folder whose name says so."""
-        return self._roles[posixpath.dirname(picture.name)]
+        return self._roles[folder_of(picture.name)]
 
     def place_of(self, folder: str, with_top: bool) -> Place:
         """Read the names above a picture. The nearest number counts."""
         names = [self._top] * with_top + folder.split("/")
         while folder and folder not in self._repeats:
-            folder = posixpath.dirname(folder)
+            folder = folder_of(folder)
         repeats = self._repeats.get(folder, self._top_repeats if with_top else None)
         if repeats is not None:
             subject = (posixpath.basename(folder) or self._top).partition("_")[2]
@@ -154,7 +154,7 @@ class Structure:
         for file in pictures:
             role, folder = self.role_of(file)
             if role is Role.MASK:
-                beside = posixpath.dirname(folder).casefold()
+                beside = folder_of(folder).casefold()
                 by_ending[beside, _stem(file).removeprefix(f"{folder.casefold()}/")] = file
         masks: dict[str, File] = {}
         for file in pictures if by_ending else ():
