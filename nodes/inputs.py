@@ -19,10 +19,11 @@ Dataset = io.Custom("SBA_DATASET")
 WORKFLOW = [io.Hidden.prompt, io.Hidden.extra_pnginfo]
 
 
-def widget(setting: Setting) -> Any:
+def widget(setting: Setting, optional: bool = False) -> Any:
     name, default = setting.name, setting.default
     common = {"default": default, "tooltip": setting.help}
-    common.update(advanced=setting.advanced, optional=setting.advanced or setting.multiline)
+    optional = optional or setting.advanced or setting.multiline
+    common.update(advanced=setting.advanced, optional=optional)
     if setting.choices:
         return io.Combo.Input(name, options=list(setting.choices), **common)
     if isinstance(default, str):

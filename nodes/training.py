@@ -1,5 +1,6 @@
 """Loading a model to train, and training on it."""
 
+from dataclasses import replace
 from typing import Any
 
 from comfy_api.latest import io
@@ -40,6 +41,18 @@ class SBALoadSDXL(io.ComfyNode):
         return io.NodeOutput(*load_sdxl(folders.model_path(model_name), ModelSettings(**settings)))
 
 
+def _train_widgets() -> list[Any]:
+    """Build SBA Train's widgets. A workflow saves their values by position, so new ones go last."""
+    rank = TRAINING_SETTINGS["rank"]
+    rank = replace(rank, help=f"{rank.help} A connected adapter keeps its own.")
+    added = TRAINING_SETTINGS["epochs"], rank
+    return [
+        *inputs.widgets(TrainSettings),
+        *inputs.widgets(WatchSettings),
+        *(inputs.widget(setting, optional=True) for setting in added),
+    ]
+
+
 class SBATrain(inputs.SavingNode):
     @classmethod
     def define_schema(cls) -> Any:
@@ -58,8 +71,7 @@ class SBATrain(inputs.SavingNode):
                 io.Vae.Input("vae", tooltip="The model's VAE."),
                 inputs.Dataset.Input("dataset", optional=True, tooltip="From SBA Dataset."),
                 inputs.file_name(),
-                *inputs.widgets(TrainSettings),
-                *inputs.widgets(WatchSettings),
+                *_train_widgets(),
                 inputs.Adapter.Input("adapter", optional=True, tooltip=start),
                 inputs.Dataset.Input("validation", optional=True, tooltip=held_out),
                 io.Latent.Input("latents", optional=True, tooltip=latents),

@@ -307,6 +307,17 @@ class TrainSettings(Settings):
 
 
 @dataclass(frozen=True)
+class EpochSettings(Settings):
+    """Another way to give `steps`. A run remembers only the steps that it comes to."""
+
+    epochs: int = _setting(
+        0,
+        "In place of steps: how many times each picture is trained, times its repeats. 0 is off.",
+        between=(0, MAX_STEPS),
+    )
+
+
+@dataclass(frozen=True)
 class WatchSettings(Settings):
     """None of these changes the trained weights."""
 
@@ -465,7 +476,14 @@ class ExportSettings(Settings):
     cfg: float = _setting(3.0, "Their guidance.", between=(1.0, 30.0), step=0.1, advanced=True)
 
 
-TRAINING_GROUPS = DatasetSettings, TrainSettings, WatchSettings, AdapterSettings, ModelSettings
+TRAINING_GROUPS = (
+    DatasetSettings,
+    TrainSettings,
+    EpochSettings,
+    WatchSettings,
+    AdapterSettings,
+    ModelSettings,
+)
 TRAINING_SETTINGS = {s.name: s for group in TRAINING_GROUPS for s in group.describe()}
 
 
@@ -475,4 +493,6 @@ def checked_settings(values: Mapping[str, Any], other_names: Iterable[str] = ())
         near = get_close_matches(name[:50], [*TRAINING_SETTINGS, *other_names], 1)
         remedy = f"Write {near[0]} if that is meant" if near else "sba train --help lists them"
         raise SBAError(f"there is no setting {name!r:.50}. {remedy}.")
+    if values.get("steps") and values.get("epochs"):
+        raise SBAError("steps and epochs both give the run's length. Set one of them to 0.")
     return {name: TRAINING_SETTINGS[name].converted(value) for name, value in values.items()}

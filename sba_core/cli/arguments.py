@@ -18,6 +18,7 @@ _RECIPE = (
 _HEADINGS = {
     settings.DatasetSettings: "the pictures",
     settings.TrainSettings: "training",
+    settings.EpochSettings: "the length in epochs",
     settings.WatchSettings: "previews, saves and the lock",
     settings.AdapterSettings: "a new adapter",
     settings.ModelSettings: "the model",

@@ -32,7 +32,10 @@ def _with_recipe(
 ) -> argparse.Namespace:
     """Fill in from the recipe what the command line leaves out."""
     given = {name: value for name, value in vars(args).items() if value is not None}
-    values = vars(args) | (read_recipe(args.recipe, processes) if args.recipe else {}) | given
+    recipe = read_recipe(args.recipe, processes) if args.recipe else {}
+    if given.get("steps") or given.get("epochs"):  # either replaces the recipe's length
+        recipe |= {"steps": 0, "epochs": 0}
+    values = vars(args) | recipe | given
     if missing := [name for name in needed if not values[name]]:
         args.refuse(f"name the {' and the '.join(missing)}, here or in a recipe")
     return argparse.Namespace(**values)

@@ -1,12 +1,13 @@
 """Which pictures train when, with which caption. Nothing is read from the disk here."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from random import Random
 from typing import NamedTuple
 
-from ..data.dataset import Dataset
+from ..data.dataset import Dataset, Example
 from ..memory.footprint import Shape
 from ..model.backbone import Backbone
 from ..model.loss import Sample
@@ -68,6 +69,29 @@ def batches(data: Encoded, settings: TrainSettings) -> Iterator[list[Draw]]:
         while data.regularisation and owed > 0:
             yield (other := next(others))
             owed -= len(other)
+
+
+def _epoch_size(examples: Iterable[Example], size: int) -> tuple[int, int]:
+    """Count the pictures and the batches of one epoch."""
+    counts = Counter[tuple[int, int]]()
+    for example in examples:
+        counts[example.framing.bucket] += example.repeats
+    return counts.total(), sum(math.ceil(count / size) for count in counts.values())
+
+
+def batches_in_epochs(dataset: TrainingData, size: int, epochs: int) -> int:
+    """Count what `batches` yields in that many epochs, without encoding anything.
+
+    Regularisation pictures are counted at their mean batch size.
+    """
+    if not isinstance(dataset, Dataset):
+        counts = Counter(sample.latent.shape for sample in dataset)
+        return epochs * sum(math.ceil(count / size) for count in counts.values())
+    pictures, own = _epoch_size(dataset.examples, size)
+    if not dataset.regularisation:
+        return epochs * own
+    other_pictures, others = _epoch_size(dataset.regularisation, size)
+    return epochs * own + math.ceil(epochs * pictures * others / other_pictures)
 
 
 def mean_batch_size(data: Encoded, size: int) -> int:

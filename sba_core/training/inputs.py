@@ -16,6 +16,7 @@ from ..progress import Listener, log
 from ..settings import (
     AdapterSettings,
     DatasetSettings,
+    EpochSettings,
     ModelSettings,
     TrainSettings,
     WatchSettings,
@@ -84,7 +85,7 @@ def load_job(
         adapter=adapter.copy(),
         dataset=dataset,
         validation=validation or held_out,
-        settings=with_steps(settings, dataset),
+        settings=with_steps(settings, dataset, EpochSettings.picked_from(values).epochs),
         watch=watch,
         output=output,
         name=name,

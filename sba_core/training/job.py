@@ -8,9 +8,11 @@ from pathlib import Path
 
 from ..adapter.stacked import UNetAdapter
 from ..data.dataset import Dataset
+from ..errors import SBAError
 from ..model.backbone import Backbone
 from ..progress import Listener, log
-from ..settings import TrainSettings, WatchSettings
+from ..settings import MAX_STEPS, TrainSettings, WatchSettings
+from .batches import batches_in_epochs
 from .distributed import ProcessGroup
 from .resume_key import ResumeKey, digest_of, resume_key_of
 from .samples import TrainingData
@@ -18,10 +20,21 @@ from .samples import TrainingData
 _PREVIEW_ROUNDS = 4  # after the base model's, unless an interval is set
 
 
-def with_steps(settings: TrainSettings, dataset: TrainingData) -> TrainSettings:
-    """Choose `steps` if it is 0: more pictures get more of them, and each is seen less often."""
+def with_steps(settings: TrainSettings, dataset: TrainingData, epochs: int = 0) -> TrainSettings:
+    """Choose `steps` if it is 0, from `epochs` or else from the number of pictures.
+
+    Without `epochs`, more pictures get more steps, and each is seen less often.
+    """
     if settings.steps:
         return settings
+    if epochs:
+        batches = batches_in_epochs(dataset, settings.batch_size, epochs)
+        if (steps := math.ceil(batches / settings.accumulation)) > MAX_STEPS:
+            raise SBAError(
+                f"{epochs:,} epochs are {steps:,} steps, and {MAX_STEPS:,} is the most. "
+                "Lower epochs."
+            )
+        return replace(settings, steps=steps)
     pictures = len(dataset.examples if isinstance(dataset, Dataset) else dataset)
     views = max(400 * math.sqrt(pictures), 2 * pictures)
     if isinstance(dataset, Dataset) and dataset.regularisation:

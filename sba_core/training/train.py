@@ -62,7 +62,7 @@ def train(
         name: The run's name, for a caller that numbers its outputs. Default: the output's stem.
         workflow: Further metadata for the files.
         group: The processes that train together. Each must make this same call.
-        **settings: Any of `sba train`'s, such as `steps`, `lr`, `trigger` and `rank`.
+        **settings: Any of `sba train`'s, such as `steps` or `epochs`, `lr`, `trigger` and `rank`.
     """
     with ExitStack() as undo:
         job = load_job(

@@ -97,3 +97,10 @@ def test_a_key_of_very_many_parts_is_refused_before_it_is_parsed(tmp_path, monke
     monkeypatch.delattr("sba_core.cli.recipes.tomllib")
     with pytest.raises(SBAError, match="more than 1000 full stops"):
         read_recipe(path)
+
+
+def test_epochs_on_the_command_line_replace_a_recipes_steps(tmp_path):
+    (recipe := tmp_path / "a.toml").write_text("steps = 50\nbatch_size = 8\nrank = 2")
+    output = tmp_path / "a.safetensors"
+    assert main(train_arguments(output, "--recipe", recipe, "--epochs", 1)) == 0
+    assert load_adapter(output).metadata["sba_steps"] == "2"

@@ -127,7 +127,25 @@ def test_the_node_shows_a_newcomer_few_settings(server):
         n: o for n, (_, o) in (inputs["required"] | inputs["optional"]).items() if "default" in o
     }
     basic = [name for name, options in widgets.items() if not options.get("advanced")]
-    assert basic == ["name", "steps", "lr", "batch_size", "seed", "preview_prompts"]
+    assert basic == [
+        "name",
+        "steps",
+        "lr",
+        "batch_size",
+        "seed",
+        "preview_prompts",
+        "epochs",
+        "rank",
+    ]
+
+
+def test_epochs_and_rank_are_on_the_node(server):
+    adapter = load_adapter(
+        saved(server, train(server, "e", steps=0, epochs=1, batch_size=6, rank=3))
+    )
+    assert (adapter.rank, adapter.metadata["sba_steps"]) == (3, "3")
+    with pytest.raises(WorkflowError, match="Set one of them to 0"):
+        train(server, "e", epochs=1)
 
 
 def saving_nodes(name):
