@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from comfy.samplers import KSampler
 from comfy_api.latest import io
 
 from ..sba_core.errors import SBAError
@@ -43,14 +44,16 @@ class SBALoadSDXL(io.ComfyNode):
 
 def _train_widgets() -> list[Any]:
     """Build SBA Train's widgets. A workflow saves their values by position, so new ones go last."""
-    rank = TRAINING_SETTINGS["rank"]
-    rank = replace(rank, help=f"{rank.help} A connected adapter keeps its own.")
-    added = TRAINING_SETTINGS["epochs"], rank
-    return [
-        *inputs.widgets(TrainSettings),
-        *inputs.widgets(WatchSettings),
-        *(inputs.widget(setting, optional=True) for setting in added),
-    ]
+    added: dict[str, dict[str, Any]] = {  # with what the node changes in each
+        "epochs": {},
+        "rank": {"help": f"{TRAINING_SETTINGS['rank'].help} A connected adapter keeps its own."},
+        "preview_negative": {},
+        "preview_sampler": {"choices": tuple(KSampler.SAMPLERS)},
+        "preview_scheduler": {"choices": tuple(KSampler.SCHEDULERS)},
+    }
+    first = [s for s in TrainSettings.describe() + WatchSettings.describe() if s.name not in added]
+    last = [replace(TRAINING_SETTINGS[name], **changes) for name, changes in added.items()]
+    return [*map(inputs.widget, first), *(inputs.widget(s, optional=True) for s in last)]
 
 
 class SBATrain(inputs.SavingNode):

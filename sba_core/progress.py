@@ -39,7 +39,7 @@ class PreviewsReady:
     """The latest round of previews."""
 
     step: int
-    files: Mapping[str, Path]  # by prompt
+    files: Mapping[str, Path]  # by line of preview_prompts
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,13 @@
 """Every setting's name, default, range and help, for the nodes and the command alike."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from difflib import get_close_matches
+from functools import cached_property
 from typing import Any, TypeVar
 
 from .errors import SBAError
+from .prompt_lines import parse_line, prompt_lines
 
 T = TypeVar("T")
 
@@ -18,6 +20,9 @@ _EVERY: dict[str, Any] = {"between": (0, MAX_STEPS), "advanced": True}
 _FACTOR: dict[str, Any] = {"between": (-10.0, 10.0), "step": 0.01, "advanced": True}
 _SHARE: dict[str, Any] = {"between": (0.0, 1.0), "step": 0.01, "advanced": True}
 _PROMPT: dict[str, Any] = {"longest": 20_000, "multiline": True}
+_PREVIEW_SIDE: dict[str, Any] = {"between": (0, 4096), "step": 64, "advanced": True}
+_PREVIEW_STEPS: dict[str, Any] = {"between": (1, 200), "advanced": True}
+_PREVIEW_CFG: dict[str, Any] = {"between": (1.0, 30.0), "step": 0.1, "advanced": True}
 _KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text in quotes"}
 REGULARISATION_HELP = (
     "Other pictures of the same kind of thing. They train without the trigger, in turn with the "
@@ -318,12 +323,34 @@ class EpochSettings(Settings):
 
 
 @dataclass(frozen=True)
+class PreviewPrompt(Settings):
+    """A line of `preview_prompts`. What its options leave out comes from `WatchSettings`."""
+
+    line: str = _setting("", "As it was written.")
+    text: str = _setting("", "The line without its options.")
+    negative: str = _setting("", "--n")
+    width: int = _setting(0, "--w", **_PREVIEW_SIDE)
+    height: int = _setting(0, "--h", **_PREVIEW_SIDE)
+    seed: int = _setting(0, "--d", between=(0, MAX_SEED))
+    cfg: float = _setting(7.0, "--l", **_PREVIEW_CFG)
+    steps: int = _setting(20, "--s", **_PREVIEW_STEPS)
+    sampler: str = _setting("euler", "--ss")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if 0 < self.width < 64 or 0 < self.height < 64:
+            raise SBAError("width and height must be 64 at least.")
+
+
+@dataclass(frozen=True)
 class WatchSettings(Settings):
     """None of these changes the trained weights."""
 
     preview_prompts: str = _setting(
         "",
-        "Prompts to make pictures from while training, one on each line. Include the trigger.",
+        "Prompts to make pictures from while training, one on each line. Include the trigger. "
+        "A line may end in kohya's options: --n negative, --w width, --h height, --d seed, "
+        "--l guidance, --s steps, --ss sampler. One that starts with # is a comment.",
         longest=20_000,
         multiline=True,
     )
@@ -335,14 +362,10 @@ class WatchSettings(Settings):
     preview_size: int = _setting(
         0,
         "The side of a square preview. 0 takes the dataset's commonest size.",
-        between=(0, 4096),
-        step=64,
-        advanced=True,
+        **_PREVIEW_SIDE,
     )
-    preview_steps: int = _setting(20, "A preview's sampler steps.", between=(1, 200), advanced=True)
-    preview_cfg: float = _setting(
-        7.0, "A preview's guidance.", between=(1.0, 30.0), step=0.1, advanced=True
-    )
+    preview_steps: int = _setting(20, "A preview's sampler steps.", **_PREVIEW_STEPS)
+    preview_cfg: float = _setting(7.0, "A preview's guidance.", **_PREVIEW_CFG)
     preview_seed: int = _setting(
         0, "The seed of every preview.", between=(0, MAX_SEED), advanced=True
     )
@@ -366,17 +389,51 @@ class WatchSettings(Settings):
         "other picture exactly as it was.",
         advanced=True,
     )
+    preview_negative: str = _setting(
+        "", "The negative prompt of previews that have no --n.", longest=20_000, advanced=True
+    )
+    preview_sampler: str = _setting(
+        "euler",
+        "A preview's sampler. The node has all of KSampler's, and the command only euler.",
+        longest=100,
+        advanced=True,
+    )
+    preview_scheduler: str = _setting(
+        "simple",
+        "A preview's scheduler. The node has all of KSampler's, and the command only simple.",
+        longest=100,
+        advanced=True,
+    )
 
     @property
-    def prompts(self) -> list[str]:
-        return [line.strip() for line in self.preview_prompts.splitlines() if line.strip()]
+    def plain_prompt(self) -> PreviewPrompt:
+        """An empty line, with the settings that a line without options gets."""
+        return PreviewPrompt(
+            negative=self.preview_negative,
+            width=self.preview_size,
+            height=self.preview_size,
+            seed=self.preview_seed,
+            cfg=self.preview_cfg,
+            steps=self.preview_steps,
+            sampler=self.preview_sampler,
+        )
+
+    @cached_property
+    def prompts(self) -> list[PreviewPrompt]:
+        prompts = []
+        for line in prompt_lines(self.preview_prompts):
+            try:
+                prompts.append(replace(self.plain_prompt, line=line, **parse_line(line)))
+            except SBAError as error:
+                raise SBAError(f"In the preview prompt {line[:60]!r}, {error}") from None
+        return prompts
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if len(self.prompts) > MAX_PROMPTS:
-            raise SBAError(f"preview_prompts must have at most {MAX_PROMPTS} lines.")
         if 0 < self.preview_size < 64:
             raise SBAError("preview_size must be 0, or 64 at least.")
+        if len(self.prompts) > MAX_PROMPTS:
+            raise SBAError(f"preview_prompts must have at most {MAX_PROMPTS} lines.")
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from typing import Any
 import comfy.lora
 import comfy.model_sampling as sampling
 import comfy.sample
+import comfy.samplers
 import torch
 import torch.nn.functional as F
 from comfy.ldm.modules.diffusionmodules.util import timestep_embedding
@@ -114,6 +115,8 @@ class ComfyBackbone:
         self.locks: Sequence[Lock] = [
             wrapper.lock for wrapper in adapters_on(model) if wrapper.lock
         ]
+        self.samplers: Sequence[str] = comfy.samplers.KSampler.SAMPLERS
+        self.schedulers: Sequence[str] = comfy.samplers.KSampler.SCHEDULERS
         self._opened: Tensor | None = None  # in the call that is under way
 
     @cached_property
@@ -194,8 +197,8 @@ class ComfyBackbone:
             noise=comfy.sample.prepare_noise(empty, how.seed),
             steps=how.steps,
             cfg=how.cfg,
-            sampler_name="euler",
-            scheduler="simple",
+            sampler_name=how.sampler,
+            scheduler=how.scheduler,
             positive=_conditioning(positive, words),
             negative=_conditioning(negative, words=()),
             latent_image=empty,

@@ -47,6 +47,9 @@ def _best_device() -> torch.device:
 class DiffusersBackbone:
     """Takes the pipeline's parts for one run, and lets go of the text encoders when it starts."""
 
+    samplers: Sequence[str] = ("euler",)
+    schedulers: Sequence[str] = ("simple",)
+
     def __init__(
         self, pipeline: Any, device: torch.device, name: str = "", dtype: torch.dtype | None = None
     ) -> None:

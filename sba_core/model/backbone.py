@@ -22,16 +22,18 @@ class Text(NamedTuple):
 
 
 class Sampling(NamedTuple):
-    """How to sample a picture: with Euler's method, on evenly spaced timesteps."""
+    """How to sample a picture. The default is Euler's method, on evenly spaced timesteps."""
 
     size: tuple[int, int]  # width, height
     seed: int
     steps: int
     cfg: float
+    sampler: str = "euler"
+    scheduler: str = "simple"
 
     @property
     def calls(self) -> int:
-        """The number of UNet calls. Without guidance, the negative prompt needs none."""
+        """Euler's number of UNet calls. Without guidance, the negative prompt needs none."""
         return self.steps if self.cfg == 1 else 2 * self.steps
 
 
@@ -53,6 +55,8 @@ class Backbone(Protocol):
     device: torch.device
     dtype: torch.dtype  # of the UNet's activations
     locks: Sequence[Lock]  # of the frozen SBAs that are on the model
+    samplers: Sequence[str]  # those that `sample_image` has, by ComfyUI's names
+    schedulers: Sequence[str]
 
     @property
     def unet_hash(self) -> WeightHash:

@@ -25,6 +25,7 @@ from ..settings import (
 from .arguments import PATHS, PathLike, check_arguments
 from .distributed import ProcessGroup
 from .job import Job, with_steps
+from .previews import check_samplers
 from .samples import TrainingData
 from .validation import hold_out
 
@@ -78,6 +79,7 @@ def load_job(
         adapter = load_adapter(adapter)
 
     backbone = _load_backbone(undo, model, ModelSettings.picked_from(values))
+    check_samplers(watch, backbone)
     adapter = adapter or UNetAdapter.create(backbone.unet, shape, settings.seed)
     adapter.check_compatible(backbone.unet)
     job = Job(

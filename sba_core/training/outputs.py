@@ -75,7 +75,7 @@ class Outputs:
         locked = lock.KEY in self.metadata
         if locked:
             job.note(f"Locked to {triggers!r}: prompts without it are not changed.")
-        for prompt in job.watch.prompts:
+        for prompt in (each.text for each in job.watch.prompts):
             if triggers and not names_a_trigger(prompt, triggers):
                 result = "the base model" if locked else "little of what is learned"
                 job.note(

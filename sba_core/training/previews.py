@@ -1,8 +1,12 @@
 """Pictures from the adapter so far, kept as files so that they outlast a stop."""
 
+import math
 import re
+from dataclasses import replace
 from functools import partial
+from itertools import accumulate
 from pathlib import Path
+from typing import NamedTuple
 
 from PIL import Image
 
@@ -10,11 +14,12 @@ from ..adapter.lock import Prompt
 from ..adapter.stacked import UNetAdapter
 from ..data.cache import key_of
 from ..drawing import ACCENT, BACKGROUND, LINE, png, write
-from ..errors import is_out_of_memory
+from ..errors import SBAError, is_out_of_memory
 from ..files import discard
-from ..model.backbone import Sampling, Text
+from ..model.backbone import Backbone, Sampling, Text
 from ..model.sampler import as_image
 from ..progress import Heartbeat, PreviewsReady, Progress, log
+from ..settings import PreviewPrompt, WatchSettings
 from .job import Job
 from .run_folder import RunFolder
 from .samples import Encoded, commonest_size
@@ -25,6 +30,52 @@ _TILE, _GAP, _MARGIN, _ROWS = 512, 6, 80, 12
 _LEAST_STEPS, _TRAINED_PER_STEP = 2, 25
 
 
+def check_samplers(watch: WatchSettings, backbone: Backbone) -> None:
+    """Refuse a sampler or a scheduler that the host lacks."""
+    wanted = [
+        ("sampler", p.sampler, backbone.samplers) for p in (watch.plain_prompt, *watch.prompts)
+    ]
+    for kind, name, known in (*wanted, ("scheduler", watch.preview_scheduler, backbone.schedulers)):
+        if name not in known:
+            raise SBAError(
+                f"Previews have no {kind} {name!r:.50} here. Choose from: {', '.join(known)}."
+            )
+
+
+class _Request(NamedTuple):
+    """All that decides a preview, but for the adapter."""
+
+    text: str
+    negative: str
+    how: Sampling
+
+    @property
+    def key(self) -> str:
+        """Name its files. Saved runs have files of this name, so defaults must add nothing."""
+        plain = Sampling(*self.how[:4])
+        if self.how == plain and not self.negative:
+            return key_of(self.text, plain[:4])[:8]
+        return key_of(self.text, tuple(self.how), self.negative)[:8]
+
+    @property
+    def tile(self) -> tuple[int, int]:
+        """Its size on the sheet."""
+        width, height = self.how.size
+        shrink = max(1, max(width, height) / _TILE)
+        return round(width / shrink), round(height / shrink)
+
+    def describe(self) -> str:
+        (width, height), seed, steps, cfg, sampler, scheduler = self.how
+        said = f"{width}x{height}, seed {seed}, {steps} steps, cfg {cfg:g}, {sampler}, {scheduler}"
+        return f"{said}, negative: {self.negative}" if self.negative else said
+
+
+def _request(prompt: PreviewPrompt, usual_size: tuple[int, int], scheduler: str) -> _Request:
+    size = prompt.width // 8 * 8 or usual_size[0], prompt.height // 8 * 8 or usual_size[1]
+    how = Sampling(size, prompt.seed, prompt.steps, prompt.cfg, prompt.sampler, scheduler)
+    return _Request(prompt.text, prompt.negative, how)
+
+
 class Previews:
     """Samples each prompt. Without prompts it samples one caption of `data`, for a thumbnail."""
 
@@ -32,22 +83,27 @@ class Previews:
         self, job: Job, folder: RunFolder, resumed_at: int, data: Encoded | None = None
     ) -> None:
         self._job, self._folder, watch = job, folder, job.watch
-        side, steps = watch.preview_size // 8 * 8, watch.preview_steps
-        if not watch.prompts:
-            steps = min(max(job.settings.steps // _TRAINED_PER_STEP, _LEAST_STEPS), steps)
-        size = (side, side) if side else commonest_size(job.dataset)
-        self._sampling = Sampling(size, seed=watch.preview_seed, steps=steps, cfg=watch.preview_cfg)
-        self._prompts = list(dict.fromkeys(watch.prompts)) or [_CAPTION]
+        plain, prompts, size = watch.plain_prompt, watch.prompts, commonest_size(job.dataset)
+        if not prompts:
+            steps = min(max(job.settings.steps // _TRAINED_PER_STEP, _LEAST_STEPS), plain.steps)
+            plain = replace(plain, line=_CAPTION, text=_CAPTION, steps=steps)
+        self._plain = _request(plain, size, watch.preview_scheduler)
+        self._lines = {
+            _request(p, size, watch.preview_scheduler): p.line for p in prompts or [plain]
+        }
+        self._prompts = list(self._lines)
         self._texts: dict[str, Text] = {}
-        self._words: dict[str, Prompt] = {prompt: [prompt] for prompt in self._prompts}
+        self._words: dict[str, Prompt] = {prompt.text: [prompt.text] for prompt in prompts}
         self._thumbnails: dict[int, Image.Image] = {}  # the latest, in case its file is lost
         if folder.read_only:
             return
-        if watch.prompts:
-            self._texts = {text: job.backbone.encode_prompt(text) for text in (*self._prompts, "")}
+        if prompts:
+            texts = dict.fromkeys(text for p in prompts for text in (p.text, p.negative))
+            self._texts = {text: job.backbone.encode_prompt(text) for text in texts}
         elif data:
-            caption = data.items[0].captions[0]
-            self._texts = {_CAPTION: caption.read(), "": data.empty_text}
+            caption, text = data.items[0].captions[0], plain.negative
+            negative = job.backbone.encode_prompt(text) if text else data.empty_text
+            self._texts = {_CAPTION: caption.read(), text: negative}
             self._words = {_CAPTION: caption.words}
         for step, path in self._files():
             if step > resumed_at:  # of steps that were lost
@@ -57,22 +113,22 @@ class Previews:
         named = ((_NAME.fullmatch(path.name), path) for path in self._folder.path.glob("*.png"))
         return sorted((int(match[1]), path) for match, path in named if match)
 
-    def _path(self, step: int, prompt: str) -> Path:
-        key = key_of(prompt, tuple(self._sampling))
-        return self._folder.path / f"preview_{step:06}_{key[:8]}.png"
+    def _path(self, step: int, prompt: _Request) -> Path:
+        return self._folder.path / f"preview_{step:06}_{prompt.key}.png"
 
-    def _sample(self, prompt: str, adapter: UNetAdapter | None) -> Image.Image | None:
+    def _sample(self, prompt: _Request, adapter: UNetAdapter | None) -> Image.Image | None:
         """Return the picture, or None if memory runs out."""
-        job, texts = self._job, self._texts
+        job, positive, negative = self._job, self._texts[prompt.text], self._texts[prompt.negative]
         tick = partial(job.listener, Heartbeat())
         try:
             pixels = job.backbone.sample_image(
-                adapter, texts[prompt], texts[""], self._sampling, tick, words=self._words[prompt]
+                adapter, positive, negative, prompt.how, tick, words=self._words[prompt.text]
             )
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
-            log(job.listener, "A preview ran out of memory and is left out. Lower preview_size.")
+            remedy = "Lower preview_size, or its --w and --h."
+            log(job.listener, f"A preview ran out of memory and is left out. {remedy}")
             return None
         return as_image(pixels)
 
@@ -80,11 +136,15 @@ class Previews:
         """Sample this step's missing pictures, and show the latest round. Step 0 has no adapter."""
         listener, missing = self._job.listener, []
         if self._texts and (step or self._job.watch.prompts):
-            missing = [text for text in self._prompts if not self._path(step, text).exists()]
+            missing = [each for each in self._prompts if not self._path(step, each).exists()]
+        too_large = math.inf  # pixels
         for done, prompt in enumerate(missing):
             listener(Progress("Previewing", done, len(missing)))
+            if (area := math.prod(prompt.how.size)) >= too_large:
+                continue
             if not (picture := self._sample(prompt, adapter)):
-                break
+                too_large = area
+                continue
             self._folder.write_picture(self._path(step, prompt).name, png(picture))
             if prompt == self._prompts[0]:
                 self._thumbnails = {step: picture}
@@ -92,8 +152,8 @@ class Previews:
             self._folder.write_picture("previews.png", png(self.sheet()))
             listener(Progress("Previewing", len(missing), len(missing)))
         if steps := self._steps():
-            paths = {text: self._path(steps[-1], text) for text in self._prompts}
-            files = {text: path for text, path in paths.items() if path.exists()}
+            paths = {line: self._path(steps[-1], each) for each, line in self._lines.items()}
+            files = {line: path for line, path in paths.items() if path.exists()}
             listener(PreviewsReady(steps[-1], files))
 
     def _steps(self) -> list[int]:
@@ -102,7 +162,7 @@ class Previews:
         steps = (s for s, path in files if path in (self._path(s, p) for p in self._prompts))
         return list(dict.fromkeys(steps))
 
-    def _picture(self, step: int, prompt: str) -> Image.Image | None:
+    def _picture(self, step: int, prompt: _Request) -> Image.Image | None:
         try:
             with Image.open(self._path(step, prompt), formats=["PNG"]) as image:
                 return image.convert("RGB")
@@ -121,19 +181,15 @@ class Previews:
         steps = self._steps()
         if len(steps) > _ROWS:
             steps = [steps[row * (len(steps) - 1) // (_ROWS - 1)] for row in range(_ROWS)]
-        (width, height), seed, count, cfg = self._sampling
-        shrink = max(1, max(width, height) / _TILE)
-        w, h, top = round(width / shrink), round(height / shrink), 4 * LINE + 2 * _GAP
-        size = max(_MARGIN + len(self._prompts) * (w + _GAP), 400), top + len(steps) * (h + _GAP)
-        sheet = Image.new("RGB", size, BACKGROUND)
-        how = f"{width}x{height}, seed {seed}, {count} steps, cfg {cfg:g}, euler, simple"
-        write(sheet, (_GAP, _GAP // 2), how, ACCENT)
-        for column, prompt in enumerate(self._prompts):
-            left = _MARGIN + column * (w + _GAP)
-            write(sheet, (left, LINE + _GAP), prompt, width=w, lines=3)
+        h, top = max(prompt.tile[1] for prompt in self._prompts), 4 * LINE + 2 * _GAP
+        *lefts, right = accumulate((p.tile[0] + _GAP for p in self._prompts), initial=_MARGIN)
+        sheet = Image.new("RGB", (max(right, 400), top + len(steps) * (h + _GAP)), BACKGROUND)
+        write(sheet, (_GAP, _GAP // 2), self._plain.describe(), ACCENT)
+        for left, (prompt, line) in zip(lefts, self._lines.items(), strict=True):
+            write(sheet, (left, LINE + _GAP), line, width=prompt.tile[0], lines=3)
             for row, step in enumerate(steps):
                 if picture := self._picture(step, prompt):
-                    tile = picture.resize((w, h), Image.Resampling.LANCZOS)
+                    tile = picture.resize(prompt.tile, Image.Resampling.LANCZOS)
                     sheet.paste(tile, (left, top + row * (h + _GAP)))
         for row, step in enumerate(steps):
             label = f"Step {step}" if step else "Base model"

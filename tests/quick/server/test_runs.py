@@ -80,6 +80,31 @@ def test_previews_are_sba_loaders_pixels_and_change_no_weight(server, precision)
     assert Image.open(server.file(curve)).size == (880, 300)
 
 
+def test_a_previews_options_and_sampler_give_ksamplers_pixels(server):
+    options = "--n red --w 64 --h 100 --d 3 --l 2.5 --s 2 --ss euler_a"
+    lines = f"# a note\nzwx, a circle\nzwx, a cross {options}"
+    watch = {"preview_prompts": lines, "preview_negative": "blue", "preview_steps": 3}
+    watch |= {"preview_sampler": "dpmpp_2m", "preview_scheduler": "karras", "preview_every": 1}
+    shown, plain = train(server, "options", steps=2, **watch), train(server, "no_options", steps=2)
+    assert same_weights(*(load_adapter(saved(server, each)) for each in (shown, plain)))
+
+    graph = Graph()
+    model = graph.load_adapter(saved(server, shown).name)[0]
+    first = {"negative": graph.text("blue"), "steps": 3, "cfg": 7.0, "sampler_name": "dpmpp_2m"}
+    second = {"negative": graph.text("red"), "steps": 2, "cfg": 2.5, "seed": 3}
+    second["sampler_name"] = "euler_ancestral"
+    second["latent_image"] = graph.add("EmptyLatentImage", width=64, height=96, batch_size=1)[0]
+    nodes = [
+        graph.picture(graph.sample(model, text, scheduler="karras", **how))
+        for text, how in (("zwx, a circle", first), ("zwx, a cross", second))
+    ]
+    pictures, sheet = server.run(graph), Image.open(server.file(shown["images"][0]))
+    for node, box in zip(nodes, [(80, 340, 208, 468), (214, 340, 278, 436)], strict=True):
+        assert sheet.crop(box).tobytes() == server.picture(pictures[node.id]).tobytes()
+    with pytest.raises(WorkflowError, match=r"no sampler 'pndm' here.*dpmpp_2m"):
+        train(server, "options", preview_prompts="a --ss pndm")
+
+
 def test_memory_and_the_model_are_as_before_after_cancels_failures_and_finishes(server):
     def census(forget=False):
         if forget:  # the outputs that ComfyUI itself caches
