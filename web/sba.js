@@ -1,6 +1,7 @@
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { addCard } from "./card.js";
+import { acceptConfig } from "./config.js";
 import { acceptPictures } from "./dataset.js";
 import { element } from "./dom.js";
 import { lookUpAfterLoading, refreshLists, watchLoaders } from "./loaders.js";
@@ -12,7 +13,7 @@ import { showUsage, watchUsage } from "./usage.js";
 /** What each node gains, and the room that it leaves for a picture. */
 const NODES = {
   SBADataset: { additions: [acceptPictures, addReport], width: 420, room: 360 },
-  SBATrain: { additions: [addPanel], width: 460, room: 60 },
+  SBATrain: { additions: [acceptConfig, addPanel], width: 460, room: 60 },
   SBASave: { additions: [addReport], width: 420, room: 0 },
   SBAInspect: { additions: [addReport], width: 460, room: 380 },
   SBAExportLoRA: { additions: [addReport], width: 420, room: 30 },

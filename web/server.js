@@ -4,8 +4,8 @@ import { app } from "../../scripts/app.js";
 
 const SILENT = "ComfyUI did not answer. Is it still running?";
 
-export function tell(severity, summary, detail) {
-  const life = severity === "error" ? undefined : 8000;
+export function tell(severity, summary, detail, { stays = severity === "error" } = {}) {
+  const life = stays ? undefined : 8000;
   app.extensionManager.toast.add({ severity, summary, detail, life });
 }
 

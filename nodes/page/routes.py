@@ -9,10 +9,13 @@ from typing import Any
 
 import folder_paths
 from aiohttp import web
+from comfy.samplers import KSampler
 from server import PromptServer
 
 from ...sba_core.adapter.file import read_header
 from ...sba_core.errors import SBAError
+from ...sba_core.recipes.files import read_table
+from ...sba_core.recipes.kohya import KohyaConfig, is_kohya_config
 from ...sba_core.sharing import bundle
 from ...sba_core.sharing.identity import CHUNK, FileIdentity, tail_of
 from ...sba_core.sharing.installed import InstalledAdapters
@@ -129,6 +132,25 @@ async def upload_dataset(request: web.Request) -> Any:
     return {"folder": await uploads.receive_dataset(request, home)}
 
 
+def _translated(path: Path) -> dict[str, Any]:
+    if not is_kohya_config(table := read_table(path)):
+        raise SBAError("It is no training config of kohya's sd-scripts or of the kohya_ss GUI.")
+    config = KohyaConfig(table, KSampler.SAMPLERS)
+    if config.prompt_file:  # no path in an upload is ever opened
+        config.leave_out("sample_prompts", "Paste that file's lines into preview_prompts")
+    name = config.take_text("output_name")
+    return {
+        "settings": config.settings | ({"name": name} if name else {}),
+        "unused": config.report(),
+    }
+
+
+async def translate_config(request: web.Request) -> Any:
+    with scratch(Path(folder_paths.get_temp_directory())) as path:
+        await uploads.receive_file(request, path)
+        return await asyncio.to_thread(_translated, path)
+
+
 async def limits(_: web.Request) -> Any:
     return uploads.LIMITS
 
@@ -144,7 +166,7 @@ async def usage(request: web.Request) -> Any:
 def register_routes() -> None:
     routes = PromptServer.instance.routes
     reading: list[Handler] = [limits, runs]
-    posted: list[Handler] = [look_up, embedded_workflow, export_bundle, usage]
+    posted: list[Handler] = [look_up, embedded_workflow, export_bundle, usage, translate_config]
     for handler in (*reading, *posted, upload_adapter, upload_bundle, upload_dataset):
         method = "GET" if handler in reading else "POST"
         routes.route(method, f"/sba/{handler.__name__}")(_answering(handler))

@@ -12,8 +12,8 @@ _PICTURES, _ADAPTER = "A folder of pictures and captions.", "An adapter's .safet
 _MODEL = "An SDXL checkpoint in .safetensors, a diffusers folder, or a Hugging Face id."
 _OUTPUT = "A new .safetensors file."
 _RECIPE = (
-    "A TOML file of train's options, or an adapter whose settings to use again. The command line "
-    "overrides it."
+    "A TOML file of train's options, a kohya training config in TOML or JSON, or an adapter whose "
+    "settings to use again. The command line overrides it."
 )
 _HEADINGS = {
     settings.DatasetSettings: "the pictures",

@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import sys
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
@@ -27,12 +28,18 @@ if TYPE_CHECKING:
     from ..diffusers.backbone import DiffusersBackbone
 
 
+def _tell_once(text: str) -> None:
+    """Print from the first process alone, and apart from any JSON on the standard output."""
+    if _rank_and_size()[0] == 0:
+        print(text, file=sys.stderr)
+
+
 def _with_recipe(
     args: argparse.Namespace, needed: Iterable[str], processes: int = 1
 ) -> argparse.Namespace:
     """Fill in from the recipe what the command line leaves out."""
     given = {name: value for name, value in vars(args).items() if value is not None}
-    recipe = read_recipe(args.recipe, processes) if args.recipe else {}
+    recipe = read_recipe(args.recipe, processes, _tell_once) if args.recipe else {}
     if given.get("steps") or given.get("epochs"):  # either replaces the recipe's length
         recipe |= {"steps": 0, "epochs": 0}
     values = vars(args) | recipe | given

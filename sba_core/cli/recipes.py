@@ -1,65 +1,85 @@
-"""A run's settings from a TOML file, or from the adapter that it wrote."""
+"""What `--recipe` gives: from a TOML file, a training config of kohya's, or an adapter."""
 
 import json
-import re
-import sys
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from ..diffusers.finding import is_hub_id
 from ..errors import SBAError
-from ..settings import (
-    TRAINING_SETTINGS,
-    checked_settings,
-)
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
+from ..recipes.files import SLASHES, read_file, read_table
+from ..recipes.kohya import KohyaConfig, is_kohya_config
+from ..settings import TRAINING_SETTINGS, WatchSettings, checked_settings
 
 _PLACES = ("model", "dataset", "regularisation", "validation", "adapter", "output")
-_MAX_BYTES = 100_000
-_MAX_DOTS = 1000  # tomllib takes time and memory by the square of the dots in a key
 
 
-def read_recipe(path: Path, processes: int = 1) -> dict[str, Any]:
+def read_recipe(
+    path: Path, processes: int = 1, tell: Callable[[str], None] = lambda _: None
+) -> dict[str, Any]:
+    """Return its settings and paths. `tell` gets the report on a kohya config."""
     try:
-        return _of_adapter(path, processes) if path.suffix == ".safetensors" else _of_toml(path)
+        if path.suffix == ".safetensors":
+            return _of_adapter(path, processes)
+        if is_kohya_config(table := read_table(path)):
+            return _of_kohya(table, path, tell)
+        return _of_table(table, path.parent)
     except SBAError as error:
         raise SBAError(f"The recipe {path.name}: {str(error).removesuffix('.')}.") from None
 
 
-def _of_toml(path: Path) -> dict[str, Any]:
-    """Read a TOML recipe, whose paths start from its own folder."""
-    from ..data.captions import read_text
-    from ..data.listing import File
+def _path(name: str, place: Any, folder: Path) -> Path:
+    """Read a recipe's path, which starts from the recipe's own folder."""
+    if type(place) is not str or not place or min(place) < " ":
+        raise SBAError(f"{name} must be a path in quotes. {SLASHES}")
+    return folder / (Path(place).expanduser() if place[:2] == "~/" else place)
 
-    slashes = "Write a Windows path in single quotes, or with forward slashes."
-    text = read_text(File(path.name, path, None), _MAX_BYTES)
-    text = re.sub("\r\n?", "\n", text).replace("\xa0", " ")  # as pasted from a web page
-    if text.count(".") > _MAX_DOTS:
-        raise SBAError(f"it holds more than {_MAX_DOTS} full stops.")
-    try:
-        table = tomllib.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise SBAError(
-            f"not TOML: {error}. {slashes}" if "\\" in text else f"not TOML: {error}"
-        ) from None
+
+def _of_kohya(table: Mapping[str, Any], path: Path, tell: Callable[[str], None]) -> dict[str, Any]:
+    config, folder = KohyaConfig(table, samplers=[WatchSettings.preview_sampler]), path.parent
+    places = {"model": config.take_text("pretrained_model_name_or_path")}
+    if dataset := config.take_text("dataset_config"):  # which replaces the folders, as in kohya
+        places["dataset"] = dataset
+    else:
+        places["dataset"] = config.take_text("train_data_dir")
+        places["regularisation"] = config.take_text("reg_data_dir")
+
+    if home := config.take_text("output_dir"):
+        name = config.take_text("output_name") or "last"  # kohya's default
+        if _path("output_dir", home, folder).is_dir():
+            places["output"] = f"{home}/{name}.safetensors"
+        else:
+            config.leave_out("output_dir", "That folder is not here, so --output names the file")
+    if config.prompt_file:
+        prompts = _path("sample_prompts", config.prompt_file, folder)
+        if prompts.suffix.lower() == ".txt" and prompts.is_file():
+            config.set_prompts(read_file(prompts))
+        else:
+            config.leave_out("sample_prompts", "It names no .txt file here. Use --preview-prompts")
+
+    values = _of_table(config.settings | {k: v for k, v in places.items() if v}, folder)
+    said = [f"{path.name} is a kohya config. It sets: {', '.join(values) or 'nothing'}."]
+    if unused := config.report():
+        said += ["Not used:", *(f"  {line}" for line in unused)]
+    tell("\n".join(said))
+    return values
+
+
+def _of_table(table: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """Check a recipe that has our own names."""
     values = {name.replace("-", "_"): value for name, value in table.items()}
+    if "datasets" in table:
+        raise SBAError("it is a kohya dataset config, not a training config. Give it as --dataset.")
     if tables := [name for name, value in table.items() if isinstance(value, dict)]:
         raise SBAError(f"remove the line [{tables[0]!s:.50}], as settings stand under no heading.")
     if len(values) < len(table):
         raise SBAError("a setting is there twice, with - and with _.")
 
     places: dict[str, Any] = {}
-    for name in values.keys() & _PLACES:
-        place = values.pop(name)
-        if type(place) is not str or not place or min(place) < " ":
-            raise SBAError(f"{name} must be a path in quotes. {slashes}")
-        places[name] = path.parent / (Path(place).expanduser() if place[:2] == "~/" else place)
+    for name in (name for name in _PLACES if name in values):
+        places[name] = _path(name, place := values.pop(name), folder)
         if name == "model":
-            places[name] = place if is_hub_id(place, path.parent) else str(places[name])
+            places[name] = place if is_hub_id(place, folder) else str(places[name])
     return places | checked_settings(values, other_names=_PLACES)
 
 

@@ -247,6 +247,19 @@ def test_names_and_records_from_workflows(tmp_path):
     holds(lambda rng: recorded(json.dumps(altered(hashes, rng)), "a"))
 
 
+def test_kohya_configs(tmp_path):
+    config = {"network_dim": "8", "max_resolution": "512,768", "epoch": 2, "seed": 1.0}
+    config |= {"lr_scheduler": "polynomial", "lr_scheduler_power": 1, "lr_warmup_steps": 5}
+    config |= {"max_train_steps": 9, "sample_prompts": "a --w 64", "sample_sampler": "euler"}
+    config |= {"output_dir": ".", "output_name": "a", "train_data_dir": "b", "flip_aug": True}
+
+    def case(rng):
+        (tmp_path / "a.json").write_text(json.dumps(altered(config, rng)))
+        read_recipe(tmp_path / "a.json")
+
+    holds(case, 1000)
+
+
 def test_toml_recipes(tmp_path):
     text = b'model = "a/b"\ndataset = "~/a"\nsteps = 5\nlr = 1e-3\npreview_prompts = ["a"]\n'
 
