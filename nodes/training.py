@@ -1,7 +1,9 @@
 """Loading a model to train, and training on it."""
 
+from dataclasses import replace
 from typing import Any
 
+from comfy.samplers import KSampler
 from comfy_api.latest import io
 
 from ..sba_core.errors import SBAError
@@ -40,6 +42,20 @@ class SBALoadSDXL(io.ComfyNode):
         return io.NodeOutput(*load_sdxl(folders.model_path(model_name), ModelSettings(**settings)))
 
 
+def _train_widgets() -> list[Any]:
+    """Build SBA Train's widgets. A workflow saves their values by position, so new ones go last."""
+    added: dict[str, dict[str, Any]] = {  # with what the node changes in each
+        "epochs": {},
+        "rank": {"help": f"{TRAINING_SETTINGS['rank'].help} A connected adapter keeps its own."},
+        "preview_negative": {},
+        "preview_sampler": {"choices": tuple(KSampler.SAMPLERS)},
+        "preview_scheduler": {"choices": tuple(KSampler.SCHEDULERS)},
+    }
+    first = [s for s in TrainSettings.describe() + WatchSettings.describe() if s.name not in added]
+    last = [replace(TRAINING_SETTINGS[name], **changes) for name, changes in added.items()]
+    return [*map(inputs.widget, first), *(inputs.widget(s, optional=True) for s in last)]
+
+
 class SBATrain(inputs.SavingNode):
     @classmethod
     def define_schema(cls) -> Any:
@@ -58,8 +74,7 @@ class SBATrain(inputs.SavingNode):
                 io.Vae.Input("vae", tooltip="The model's VAE."),
                 inputs.Dataset.Input("dataset", optional=True, tooltip="From SBA Dataset."),
                 inputs.file_name(),
-                *inputs.widgets(TrainSettings),
-                *inputs.widgets(WatchSettings),
+                *_train_widgets(),
                 inputs.Adapter.Input("adapter", optional=True, tooltip=start),
                 inputs.Dataset.Input("validation", optional=True, tooltip=held_out),
                 io.Latent.Input("latents", optional=True, tooltip=latents),

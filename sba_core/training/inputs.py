@@ -17,6 +17,7 @@ from ..progress import Listener, log
 from ..settings import (
     AdapterSettings,
     DatasetSettings,
+    EpochSettings,
     ModelSettings,
     TrainSettings,
     WatchSettings,
@@ -25,6 +26,7 @@ from ..settings import (
 from .arguments import PATHS, PathLike, check_arguments, paths_in
 from .distributed import ProcessGroup
 from .job import Job, with_steps
+from .previews import check_samplers
 from .samples import TrainingData
 from .validation import hold_out
 
@@ -73,21 +75,22 @@ def load_job(
         log(listener, f"Held out:\n{describe(validation)}")
     if validation is None and isinstance(dataset, Dataset):
         validation = dataset.validation_split()
-    held_out = None
+    dataset, held_out = cast(TrainingData, dataset), None
     if validation is None and settings.hold_out and isinstance(dataset, Dataset):
         dataset, held_out = hold_out(dataset)
     if isinstance(adapter, PATHS):
         adapter = load_adapter(adapter)
 
     backbone = _load_backbone(undo, model, ModelSettings.picked_from(values))
+    check_samplers(watch, backbone)
     adapter = adapter or UNetAdapter.create(backbone.unet, shape, settings.seed)
     adapter.check_compatible(backbone.unet)
     job = Job(
         backbone=backbone,
         adapter=adapter.copy(),
-        dataset=cast(TrainingData, dataset),
+        dataset=dataset,
         validation=validation or held_out,
-        settings=with_steps(settings, cast(TrainingData, dataset)),
+        settings=with_steps(settings, dataset, EpochSettings.picked_from(values).epochs),
         watch=watch,
         output=output,
         name=name,
