@@ -54,6 +54,7 @@ def listed_name(saved: Path, kind: str = "sba") -> str:
 def checked_name(name: str) -> str:
     """Return a node's `name` with forward slashes and no suffix, if files can be named by it."""
     parts = name.replace("\\", "/").removesuffix(SUFFIX).split("/")
+    check_name_length(PurePosixPath(*parts), ending=f"_00001{LONGEST_ENDING}{SUFFIX}")
     # Windows would rename some folders, and the numbering would then miss the files in them.
     renamed = os.name == "nt" and any(portable(part) != part for part in parts[:-1])
     if renamed or not all(part.strip(". ") and not FORBIDDEN.search(part) for part in parts):
@@ -61,7 +62,6 @@ def checked_name(name: str) -> str:
             f"{name!r} cannot be a file's name. Use letters, digits and spaces, "
             "with / for a subfolder."
         )
-    check_name_length(PurePosixPath(*parts), ending=f"_00001{LONGEST_ENDING}{SUFFIX}")
     return "/".join(parts)
 
 

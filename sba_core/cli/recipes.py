@@ -5,9 +5,10 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from ..data.documents import WINDOWS_PATHS
 from ..diffusers.finding import is_hub_id
 from ..errors import SBAError
-from ..recipes.files import SLASHES, read_file, read_table
+from ..recipes.files import read_file, read_table
 from ..recipes.kohya import KohyaConfig, is_kohya_config
 from ..settings import TRAINING_SETTINGS, WatchSettings, checked_settings
 
@@ -31,7 +32,7 @@ def read_recipe(
 def _path(name: str, place: Any, folder: Path) -> Path:
     """Read a recipe's path, which starts from the recipe's own folder."""
     if type(place) is not str or not place or min(place) < " ":
-        raise SBAError(f"{name} must be a path in quotes. {SLASHES}")
+        raise SBAError(f"{name} must be a path in quotes. {WINDOWS_PATHS}")
     return folder / (Path(place).expanduser() if place[:2] == "~/" else place)
 
 
@@ -53,7 +54,7 @@ def _of_kohya(table: Mapping[str, Any], path: Path, tell: Callable[[str], None])
     if config.prompt_file:
         prompts = _path("sample_prompts", config.prompt_file, folder)
         if prompts.suffix.lower() == ".txt" and prompts.is_file():
-            config.set_prompts(read_file(prompts))
+            config.set_prompts("\n".join(read_file(prompts).splitlines()))
         else:
             config.leave_out("sample_prompts", "It names no .txt file here. Use --preview-prompts")
 

@@ -94,7 +94,7 @@ def test_a_strangers_adapter_cannot_name_a_path(tmp_path, unet, recipe, message)
 )
 def test_a_key_of_very_many_parts_is_refused_before_it_is_parsed(tmp_path, monkeypatch, text):
     (path := tmp_path / "r.toml").write_text(text)
-    monkeypatch.delattr("sba_core.recipes.files.tomllib")
+    monkeypatch.delattr("sba_core.data.documents.tomllib")
     with pytest.raises(SBAError, match="more than 1000 full stops"):
         read_recipe(path)
 
