@@ -31,6 +31,7 @@ from .structure import MAX_REPEATS, Role
 
 MAX_SUBSETS = 200
 _MAX_BYTES, _MAX_PARTS = 10_000_000, 32  # OneTrainer keeps statistics in its file
+_MAX_TEXT = 1000
 _KOHYA_SETTINGS = {
     "flip_aug": "flip",
     "shuffle_caption": "shuffle_tags",
@@ -127,6 +128,8 @@ def _value(table: Mapping[str, Any], name: str, default: Any) -> Any:
     if type(value) is not type(default):
         kinds = {str: "text", int: "a whole number", bool: "true or false", dict: "a table"}
         raise SBAError(f"{name} must be {kinds[type(default)]}, and is {value!r:.50}")
+    if isinstance(value, str) and len(value) > _MAX_TEXT:
+        raise SBAError(f"{name} is longer than {_MAX_TEXT} characters")
     return value
 
 
@@ -242,7 +245,10 @@ class _Config:
             subset = Subset(folder, files, role=role, repeats=repeats, settings=settings)
             if source == "concept":
                 prompts = self._named_file(_value(text, "prompt_path", ""))
-                subset = replace(subset, caption=captions.read_caption(prompts)[0])
+                try:
+                    subset = replace(subset, caption=captions.read_caption(prompts)[0])
+                except SBAError as error:
+                    raise SBAError(f"its prompts' file {prompts.name} is {error}") from None
             yield subset
 
     def _candidates(self, written: str) -> Iterator[Path]:
@@ -261,7 +267,7 @@ class _Config:
             yield self._home
 
     def _locate(self, written: str, exists: Callable[[Path], bool] = os.path.isdir) -> Path:
-        if not written or min(written) < " ":
+        if not written or re.search("[\x00-\x1f\ud800-\udfff]", written):
             raise SBAError("a path is missing, or holds a \\ that was read as an escape")
         for path in self._candidates(written):
             if is_within(path, self._file.roots) and exists(path):

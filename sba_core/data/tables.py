@@ -82,7 +82,8 @@ def _document_rows(document: object) -> Iterator[Row]:
         cells = {_column(column): value for column, value in cells.items()}
         caption, tags = cells.get("caption"), cells.get("tags")
         if isinstance(caption, str) and isinstance(tags or "", str):
-            lines = captions.alternatives(caption).split("\n")
+            too_long = len(caption) + len(tags or "") > captions.MAX_BYTES  # which _row refuses
+            lines = [caption] if too_long else captions.alternatives(caption).split("\n")
             cells = {"text": [", ".join(filter(None, (line, tags))) for line in lines]}
         if cells.keys() & _CAPTIONS:
             row = _row(number, {**cells, _FILE: name})

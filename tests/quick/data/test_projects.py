@@ -172,9 +172,10 @@ def test_a_dataset_file_leads_elsewhere_only_when_named_and_allowed(tmp_path, wr
         (subset("a", "keep_tokens = 'x'"), "keep_tags"),
         ('[[datasets]]\nimage_dir = "C:\\Users"', "single quotes"),
         ("image_dir = 'a'", "lists no folders"),
+        (subset("a", f"caption_prefix = '{'x' * 1001}'"), "caption_prefix is longer than"),
         (subset("a") * 201, "more than 200"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_dataset_file_that_cannot_be_followed_stops(tmp_path, text, message):
     (project(tmp_path, "a/b") / "dataset.toml").write_text(text)
