@@ -1,6 +1,7 @@
 """What `--recipe` gives: from a TOML file, a training config of kohya's, or an adapter."""
 
 import json
+import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -47,13 +48,13 @@ def _of_kohya(table: Mapping[str, Any], path: Path, tell: Callable[[str], None])
 
     if home := config.take_text("output_dir"):
         name = config.take_text("output_name") or "last"  # kohya's default
-        if _path("output_dir", home, folder).is_dir():
+        if os.path.isdir(_path("output_dir", home, folder)):  # noqa: PTH112
             places["output"] = f"{home}/{name}.safetensors"
         else:
             config.leave_out("output_dir", "That folder is not here, so --output names the file")
     if config.prompt_file:
         prompts = _path("sample_prompts", config.prompt_file, folder)
-        if prompts.suffix.lower() == ".txt" and prompts.is_file():
+        if prompts.suffix.lower() == ".txt" and os.path.isfile(prompts):  # noqa: PTH113
             config.set_prompts("\n".join(read_file(prompts).splitlines()))
         else:
             config.leave_out("sample_prompts", "It names no .txt file here. Use --preview-prompts")

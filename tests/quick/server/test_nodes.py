@@ -39,7 +39,7 @@ def base_is_unchanged(server, base):
 def test_every_node_has_tooltips_and_a_help_page(server):
     nodes = {k: v for k, v in server.request("/object_info").items() if k.startswith("SBA")}
     names = ("LoadSDXL", "Inject", "Dataset", "Train", "Save", "Loader", "Apply")
-    names += ("Inspect", "ExportLoRA")
+    names += ("Inspect", "ExportLoRA", "UncaptionedPictures", "AddCaptions")
     assert set(nodes) == {f"SBA{name}" for name in names}
     for node, info in nodes.items():
         page = (server.base / f"custom_nodes/ComfyUI-SBA/web/docs/{node}.md").read_text("utf-8")
