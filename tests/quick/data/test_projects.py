@@ -285,3 +285,11 @@ def test_a_taggers_captions_go_to_the_pictures_that_lack_one(tmp_path):
     dataset = with_captions(read(tmp_path, trigger="zwx"), ["first", "last \\(one\\)"])
     expected = ["zwx, first", "zwx, its own", "zwx, last (one)"]
     assert [example.caption for example in dataset.examples] == expected
+
+
+def test_a_kohya_config_leads_to_its_dataset_file(tmp_path, capsys):
+    (project(tmp_path, "cat/a") / "data.toml").write_text(subset("D:/cat", "num_repeats = 4"))
+    (tmp_path / "train.toml").write_text("dataset_config = 'data.toml'\nnetwork_dim = 8")
+    main(["dataset", "--recipe", str(tmp_path / "train.toml"), "--json"])
+    (listed,) = json.loads(capsys.readouterr().out)["images"]
+    assert (listed["file"], listed["repeats"]) == ("cat/a.png", 4)
